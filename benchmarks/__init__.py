@@ -1,0 +1,1 @@
+"""Benchmarks of tffs beside its peers. Run them with `make bench`."""

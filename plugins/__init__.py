@@ -1,0 +1,1 @@
+"""The built-in back ends. Each module only fills op tables."""

@@ -1,0 +1,1 @@
+"""Storage servers on loopback."""

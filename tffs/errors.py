@@ -1,0 +1,198 @@
+"""One exception class for each of TensorFlow's status codes.
+
+Where Python has a built-in exception with the same meaning, the class derives from it too.
+"""
+
+import errno as _errno
+from enum import IntEnum
+from typing import ClassVar, Self
+
+from tffs import uri
+
+
+class Code(IntEnum):
+    """Status codes, numbered as in TensorFlow's C API."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class TffsError(Exception):
+    """Base of every tffs error. It prints as `path: tensor 'name': cause`.
+
+    The code that meets a failure gives the cause; callers add what they know through `at`.
+    """
+
+    error_code: ClassVar[Code] = Code.UNKNOWN
+
+    def __init__(self, cause: str, path: str | None = None, tensor: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.path: str | None = None
+        self.tensor: str | None = None
+        self.at(path, tensor)
+
+    def at(self, path: str | None = None, tensor: str | None = None) -> Self:
+        """Records the file and the tensor, unless they are known already."""
+        if self.path is None and path is not None:
+            self.path = uri.redact(path)
+        if self.tensor is None:
+            self.tensor = tensor
+        return self
+
+    @property
+    def message(self) -> str:
+        tensor = None if self.tensor is None else f"tensor {self.tensor!r}"
+        return ": ".join(part for part in (self.path, tensor, self.cause) if part)
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str | None, str | None]]:
+        return type(self), (self.cause, self.path, self.tensor)
+
+
+class CancelledError(TffsError):
+    error_code = Code.CANCELLED
+
+
+class UnknownError(TffsError, OSError):
+    error_code = Code.UNKNOWN
+
+
+class InvalidArgumentError(TffsError, ValueError):
+    error_code = Code.INVALID_ARGUMENT
+
+
+class DeadlineExceededError(TffsError, TimeoutError):
+    error_code = Code.DEADLINE_EXCEEDED
+    errno = _errno.ETIMEDOUT
+
+
+class NotFoundError(TffsError, FileNotFoundError):
+    error_code = Code.NOT_FOUND
+    errno = _errno.ENOENT
+
+
+class AlreadyExistsError(TffsError, FileExistsError):
+    error_code = Code.ALREADY_EXISTS
+    errno = _errno.EEXIST
+
+
+class PermissionDeniedError(TffsError, PermissionError):
+    error_code = Code.PERMISSION_DENIED
+    errno = _errno.EACCES
+
+
+class ResourceExhaustedError(TffsError, OSError):
+    error_code = Code.RESOURCE_EXHAUSTED
+
+
+class FailedPreconditionError(TffsError, OSError):
+    error_code = Code.FAILED_PRECONDITION
+
+
+class AbortedError(TffsError, OSError):
+    error_code = Code.ABORTED
+
+
+class OutOfRangeError(TffsError, IndexError):
+    error_code = Code.OUT_OF_RANGE
+
+
+class UnimplementedError(TffsError, NotImplementedError):
+    error_code = Code.UNIMPLEMENTED
+
+
+class InternalError(TffsError):
+    error_code = Code.INTERNAL
+
+
+class UnavailableError(TffsError, ConnectionError):
+    error_code = Code.UNAVAILABLE
+
+
+class DataLossError(TffsError, OSError):
+    error_code = Code.DATA_LOSS
+
+
+class UnauthenticatedError(TffsError, PermissionError):
+    error_code = Code.UNAUTHENTICATED
+    errno = _errno.EACCES
+
+
+_CLASS_BY_CODE = {kind.error_code: kind for kind in TffsError.__subclasses__()}
+
+
+class TensorNotFoundError(NotFoundError, KeyError):
+    """The checkpoint has no tensor of that name."""
+
+
+class ConflictError(AbortedError):
+    """Another writer committed first. Nothing of ours was published."""
+
+
+class ReplacedError(AbortedError):
+    """A file or checkpoint changed while it was open. Opening it again shows the new one."""
+
+
+_CLASS_BY_ERRNO: dict[int | None, type[TffsError]] = {
+    getattr(_errno, name): kind
+    for kind, names in {
+        InvalidArgumentError: "EINVAL ENAMETOOLONG EILSEQ",
+        PermissionDeniedError: "EROFS",
+        ResourceExhaustedError: "ENOSPC EDQUOT EFBIG EMFILE ENFILE EMLINK ENOMEM",
+        FailedPreconditionError: "ENOTEMPTY ELOOP EBUSY ETXTBSY EBADF",
+        UnimplementedError: "ENOSYS ENOTSUP EXDEV",
+        UnavailableError: "EAGAIN EHOSTUNREACH ENETDOWN ENETUNREACH ENOLCK",
+        ReplacedError: "ESTALE",
+    }.items()
+    for name in names.split()
+}
+
+_CLASS_BY_BUILTIN: dict[type[Exception], type[TffsError]] = {
+    FileNotFoundError: NotFoundError,
+    FileExistsError: AlreadyExistsError,
+    PermissionError: PermissionDeniedError,
+    IsADirectoryError: FailedPreconditionError,
+    NotADirectoryError: FailedPreconditionError,
+    TimeoutError: DeadlineExceededError,
+    ConnectionError: UnavailableError,
+    MemoryError: ResourceExhaustedError,
+    NotImplementedError: UnimplementedError,
+    ValueError: InvalidArgumentError,
+}
+
+
+def from_code(code: int, cause: str) -> TffsError:
+    """The error for a failed status. A code that we do not know gives `UnknownError`."""
+    return _CLASS_BY_CODE.get(code, UnknownError)(cause)  # type: ignore[call-overload, no-any-return]
+
+
+def translate(error: Exception, path: str | None = None) -> TffsError:
+    """The tffs error for whatever a plugin raised, with the original as its `__cause__`."""
+    if isinstance(error, TffsError):
+        return error.at(path)
+    by_type = (kind for builtin, kind in _CLASS_BY_BUILTIN.items() if isinstance(error, builtin))
+    kind = _CLASS_BY_ERRNO.get(getattr(error, "errno", None)) or next(by_type, UnknownError)
+    cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    if kind is ResourceExhaustedError and getattr(error, "errno", 0) == _errno.ENOSPC:
+        cause += "; free some space or write elsewhere"
+    translated = kind(uri.redact(str(cause)), path)
+    translated.__cause__ = error
+    return translated
