@@ -4,13 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors
-from tffs.registry import configure, register_filesystem
+from tffs.registry import configure, register_filesystem, unregister_filesystem
 
 if TYPE_CHECKING:
     from tffs.native import load_plugin
     from tffs.streams import open
 
-__all__ = ["configure", "errors", "load_plugin", "open", "register_filesystem"]
+__all__ = [
+    "configure",
+    "errors",
+    "load_plugin",
+    "open",
+    "register_filesystem",
+    "unregister_filesystem",
+]
 __version__ = "0.1.0"
 
 _LAZY_FUNCTIONS = {"load_plugin": "tffs.native", "open": "tffs.streams"}
