@@ -1,0 +1,40 @@
+"""Reading one version of a remote file in ranges."""
+
+import functools
+from collections.abc import Callable
+
+from tffs import errors, parallel
+from tffs.ops import FileStatistics
+
+# A request waits about as long for its first byte as it takes to carry 2 MiB.
+REQUEST_SIZE = 8 << 20
+MERGE_GAP = 1 << 20
+CONCURRENCY = 12
+
+
+def replaced() -> errors.ReplacedError:
+    return errors.ReplacedError("the file changed or was deleted while it was open; open it again")
+
+
+class PinnedReader:
+    """`fetch(offset, buffer)` fills a buffer from the version that `statistics` describes."""
+
+    def __init__(
+        self, statistics: FileStatistics, fetch: Callable[[int, memoryview], None]
+    ) -> None:
+        self.statistics = statistics
+        self._fetch = fetch
+
+    def read(self, offset: int, buffer: memoryview) -> int:
+        """Splits a long read, so that it runs in parallel and a failure repeats only a piece."""
+        buffer = buffer[: max(0, self.statistics.length - offset)]
+        step = REQUEST_SIZE if len(buffer) > 2 * REQUEST_SIZE else 2 * REQUEST_SIZE
+        pieces = [
+            functools.partial(self._fetch, offset + start, buffer[start : start + step])
+            for start in range(0, len(buffer), step)
+        ]
+        try:
+            parallel.run(pieces, CONCURRENCY)
+        except (errors.ConflictError, errors.NotFoundError, errors.OutOfRangeError):
+            raise replaced() from None
+        return len(buffer)
