@@ -1,3 +1,8 @@
 from setuptools import setup
 
-setup(cffi_modules=[])
+setup(
+    cffi_modules=[
+        "csrc/build_native.py:host",
+        "csrc/build_native.py:bridge",
+    ]
+)
