@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import posixpath
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors, uri
 from tffs.globbing import get_matching_paths
+from tffs.ops import Upload
+from tffs.transfer import copy_between
 
 if TYPE_CHECKING:
     from tffs.filesystem import Filesystem
 
-__all__ = ["BY_SLOT", "copy_between", "get_matching_paths", "translate_name"]
+__all__ = ["BY_SLOT", "copy_between", "get_matching_paths", "may_be_one_file", "translate_name"]
+
+_NOT_NAMES = ("", ".", "..")
+_PART_SIZE = 8 << 20
 
 
 def translate_name(_state: object, url: str) -> str:
@@ -44,7 +50,7 @@ def scan_dir(fs: Filesystem, url: str, name_prefix: str) -> dict[str, bool]:
     children = {}
     for child in fs.get_children(url):
         name = child.rstrip("/")
-        if name and name.startswith(name_prefix):
+        if name not in _NOT_NAMES and name.startswith(name_prefix):
             with contextlib.suppress(errors.NotFoundError):  # Deleted since the listing.
                 children[name] = fs.is_directory(uri.join(url, name))
     return children
@@ -66,9 +72,6 @@ def recursively_create_dir(fs: Filesystem, url: str) -> None:
 
 
 def delete_recursively(fs: Filesystem, url: str) -> None:
-    if not fs.is_directory(url):
-        fs.delete_file(url)
-        return
     failures: list[errors.TffsError] = []
 
     def attempt(operation: Callable[[str], Any], path: str) -> Any:
@@ -79,30 +82,27 @@ def delete_recursively(fs: Filesystem, url: str) -> None:
         except errors.TffsError as error:
             failures.append(error)
 
-    directories = [url]
+    def survives_as_directory(path: str) -> bool:
+        """`stat` cannot tell a link to a directory from a directory, but `delete_file` can."""
+        try:
+            fs.delete_file(path)
+        except (errors.FailedPreconditionError, errors.NotFoundError):
+            if not fs.is_directory(path):
+                raise
+            return True
+        return fs.capabilities.implicit_directories and fs.exists(path)
+
+    url = _without_final_slash(url)
+    directories = [url] if survives_as_directory(url) else []
     for directory in directories:
-        for name, is_dir in (attempt(fs.scan_dir, directory) or {}).items():
-            if is_dir:
-                directories.append(uri.join(directory, name))
-            else:
-                attempt(fs.delete_file, uri.join(directory, name))
+        for child in attempt(fs.get_children, directory) or ():
+            path = uri.join(directory, child.rstrip("/"))
+            if child.rstrip("/") not in _NOT_NAMES and attempt(survives_as_directory, path):
+                directories.append(path)
     for directory in reversed(directories):
         attempt(fs.delete_dir, directory)
     if failures:
         raise failures[0]
-
-
-def copy_between(source_fs: Filesystem, source: str, target_fs: Filesystem, target: str) -> None:
-    """Streams a file to another, durably. Copying a file onto itself changes nothing."""
-    with source_fs.new_random_access_file(source) as file:
-        size = file.size
-        if source_fs is target_fs and _same_name(source_fs, source, target):
-            return
-        with target_fs.new_upload(target, size) as upload:
-            while (offset := upload.tell()) < size:
-                space = upload.reserve(size - offset)
-                if file.read_into(offset, space, bulk=True) < len(space):
-                    raise errors.ReplacedError("the file shrank while it was copied", source)
 
 
 def copy_file(fs: Filesystem, source: str, target: str) -> None:
@@ -110,16 +110,69 @@ def copy_file(fs: Filesystem, source: str, target: str) -> None:
 
 
 def rename_file(fs: Filesystem, source: str, target: str) -> None:
-    """Not atomic: a copy, then a delete."""
+    """Not atomic: everything is copied, and only then is the source deleted."""
     if not fs.supports("delete_file"):
         raise errors.UnimplementedError(f"the {fs.scheme}:// filesystem has no rename_file")
-    fs.copy_file(source, target)
-    if not _same_name(fs, source, target):
+    statistics = fs.stat(source)
+    if fs.translate_name(source) == fs.translate_name(target):
+        return
+    if statistics.is_directory:
+        _move_directory(fs, source, target)
+    elif may_be_one_file(fs, source, target):
+        spare = _temporary_beside(target)
+        fs.copy_file(source, spare)
+        copy_between(fs, spare, fs, target)
+        fs.delete_file(source)
+        if not fs.exists(target):
+            fs.copy_file(spare, target)
+        fs.delete_file(spare)
+    else:
+        fs.copy_file(source, target)
         fs.delete_file(source)
 
 
-def _same_name(fs: Filesystem, first: str, second: str) -> bool:
-    return fs.translate_name(first) == fs.translate_name(second)
+def may_be_one_file(fs: Filesystem, first: str, second: str) -> bool:
+    """False if two names surely differ. Links and case-blind storage give one file many names."""
+    return fs.exists(second) and fs.stat(first) == fs.stat(second)
+
+
+def _move_directory(fs: Filesystem, source: str, target: str) -> None:
+    if fs.translate_name(target).startswith(fs.translate_name(source).rstrip("/") + "/"):
+        raise errors.InvalidArgumentError("cannot move a directory into itself")
+    if fs.exists(target) and (not fs.is_directory(target) or fs.get_children(target)):
+        raise errors.FailedPreconditionError("it exists and is not an empty directory", target)
+    tree = _tree(fs, source)
+    with contextlib.suppress(errors.AlreadyExistsError):
+        fs.create_dir(target)
+    for name, is_dir in tree.items():
+        if is_dir:
+            fs.recursively_create_dir(uri.join(target, name))
+        else:
+            fs.copy_file(uri.join(source, name), uri.join(target, name))
+    if _tree(fs, source) != tree:
+        raise errors.AbortedError("the directory changed while it was copied, so it was kept")
+    fs.delete_recursively(source)
+
+
+def _tree(fs: Filesystem, root: str) -> dict[str, bool]:
+    """Whether each relative path beneath `root` is a directory, parents first."""
+    tree, directories = {}, [""]
+    for directory in directories:
+        for name, is_dir in fs.scan_dir(uri.join(root, directory)).items():
+            tree[directory + name] = is_dir
+            if is_dir:
+                directories.append(f"{directory}{name}/")
+    return tree
+
+
+def _without_final_slash(url: str) -> str:
+    """With a final slash, the name of a link stands for the directory that it points to."""
+    parent, name = uri.split(url)
+    return url if name else parent
+
+
+def _temporary_beside(url: str) -> str:
+    return uri.join(uri.split(url)[0], f".tffs-{os.urandom(8).hex()}.tmp")
 
 
 class _AppendingUpload:
@@ -127,15 +180,13 @@ class _AppendingUpload:
 
     concurrency = 1
 
-    def __init__(self, fs: Filesystem, url: str, _size: int | None, exclusive: bool) -> None:
-        self._is_new = not fs.exists(url)
-        if exclusive and not self._is_new:
-            raise errors.AlreadyExistsError("the file exists")
+    def __init__(self, fs: Filesystem, url: str, is_new: bool) -> None:
         self._fs = fs
+        self._is_new = is_new
         self._file = fs.new_writable_file(url)
 
     def part_size(self, number: int) -> int:
-        return 8 << 20
+        return _PART_SIZE
 
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
         if data:
@@ -147,8 +198,60 @@ class _AppendingUpload:
 
     def abort(self) -> None:
         self._file.abandon()
-        if self._is_new:
+        if self._is_new and not self._fs.capabilities.atomic_write:
             self._fs.delete_file(self._file.url)
+
+
+class _RenamingUpload(_AppendingUpload):
+    """Replaces a file by way of a sibling."""
+
+    def __init__(self, fs: Filesystem, url: str) -> None:
+        super().__init__(fs, _temporary_beside(url), is_new=True)
+        self._url = url
+
+    def complete(self) -> None:
+        super().complete()
+        self._fs.rename_file(self._file.url, self._url)
+
+
+class _SpoolingUpload:
+    """Replaces a file where nothing is atomic: it is truncated only once every byte is at hand."""
+
+    concurrency = 1
+
+    def __init__(self, fs: Filesystem, url: str) -> None:
+        import tempfile
+
+        self._fs = fs
+        self._url = url
+        self._spool = tempfile.SpooledTemporaryFile(_PART_SIZE)  # noqa: SIM115
+
+    def part_size(self, number: int) -> int:
+        return _PART_SIZE
+
+    def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
+        self._spool.write(data)
+
+    def complete(self) -> None:
+        self._spool.seek(0)
+        with self._spool, self._fs.new_writable_file(self._url) as file:
+            while data := self._spool.read(_PART_SIZE):
+                file.append(data)
+            file.sync()
+
+    def abort(self) -> None:
+        self._spool.close()
+
+
+def new_upload(fs: Filesystem, url: str, _size: int | None, exclusive: bool) -> Upload:
+    is_new = not fs.exists(url)
+    if exclusive and not is_new:
+        raise errors.AlreadyExistsError("the file exists")
+    if is_new or fs.capabilities.atomic_write:
+        return _AppendingUpload(fs, url, is_new)
+    if fs.capabilities.atomic_rename and fs.supports("rename_file"):
+        return _RenamingUpload(fs, url)
+    return _SpoolingUpload(fs, url)
 
 
 BY_SLOT: dict[str, Callable[..., Any]] = {
@@ -156,8 +259,9 @@ BY_SLOT: dict[str, Callable[..., Any]] = {
     "delete_recursively": delete_recursively,
     "get_file_size": get_file_size,
     "is_directory": is_directory,
+    "is_link": lambda fs, url: False,
     "link_file": copy_file,
-    "new_upload": _AppendingUpload,
+    "new_upload": new_upload,
     "path_exists": path_exists,
     "recursively_create_dir": recursively_create_dir,
     "rename_file": rename_file,

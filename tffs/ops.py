@@ -10,6 +10,7 @@ Slots are only ever appended.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
+from io import RawIOBase
 from typing import Any, NamedTuple, Protocol, Self
 
 ABI_VERSION = 0
@@ -154,7 +155,8 @@ class ExtensionOps(OpTable):
     new_upload: Callable[[Any, str, int | None, bool], Upload] | None = None
     """Takes the expected size, if known, and whether the file must be new.
 
-    If it must and is not, some step of the upload raises `AlreadyExistsError`.
+    If it must and is not, some step of the upload raises `AlreadyExistsError`. A file that is
+    being replaced stays whole until `complete`.
     """
     put_if_version: Callable[[Any, str, Bytes, str | None], None] | None = None
     """Atomically and durably replaces a file that has the given version (`None`: is absent).
@@ -167,6 +169,13 @@ class ExtensionOps(OpTable):
     """Gives a file a second, unused name, durably once the directory is synced."""
     sync_dir: Callable[[Any, str], None] | None = None
     """Makes a directory's entries survive a power loss."""
+    is_link: Callable[[Any, str], bool] | None = None
+    """Whether the path itself is a symbolic link. Walks do not enter those."""
+    open_raw: Callable[[Any, str, str], RawIOBase] | None = None
+    """An unbuffered stream in a mode of `io.FileIO`, for a back end that has its own.
+
+    `tffs.open` and `GFile` then use it in place of the file tables.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,12 +14,12 @@ _QUERY = re.compile(r"(https?://[^\s?]*\?)[^\s'\"]*", re.IGNORECASE)
 
 def as_url(path: PathLike) -> str:
     """A path in any of Python's spellings, as text."""
-    return os.fsdecode(path)
+    return path if type(path) is str else os.fsdecode(path)
 
 
 def parse(url: str) -> tuple[str, str, str]:
     """Scheme, host and path. A local path has neither scheme nor host."""
-    root = _ROOT.match(url)
+    root = _ROOT.match(url) if "://" in url else None
     return (root[1].lower(), root[2], url[root.end() :]) if root else ("", "", url)
 
 

@@ -1,0 +1,59 @@
+"""Bulk reads and copies, at the request size and concurrency that a back end declares."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tffs import errors, parallel
+
+if TYPE_CHECKING:
+    from tffs.files import RandomAccessFile
+    from tffs.filesystem import Filesystem
+    from tffs.parts import PartWriter
+
+_MAX_WINDOW = 64 << 20
+_PROBE_SIZE = 64 << 10
+
+
+def read_exactly(fs: Filesystem, file: RandomAccessFile, offset: int, buffer: memoryview) -> None:
+    """Fills a byte buffer from a range that the file is known to have."""
+    step, threads = fs.capabilities.request_size, fs.capabilities.concurrency
+
+    def read_piece(start: int) -> None:
+        piece = buffer[start : start + step]
+        if file.read_into(offset + start, piece, bulk=True) < len(piece):
+            raise errors.ReplacedError("the file shrank while it was read", file.url)
+
+    if not fs.capabilities.remote:
+        threads = min(threads, parallel.cpu_count())
+    parallel.run([partial(read_piece, start) for start in range(0, len(buffer), step)], threads)
+
+
+def copy_between(source_fs: Filesystem, source: str, target_fs: Filesystem, target: str) -> None:
+    """Streams a file to another, durably. The target stays whole until the source is read.
+
+    So copying a file onto itself, under any spelling, changes nothing.
+    """
+    with source_fs.new_random_access_file(source) as file:
+        size = file.size
+        if source_fs is target_fs and len(set(map(source_fs.translate_name, (source, target)))) < 2:
+            return
+        with target_fs.new_upload(target, size) as upload:
+            if size == 0:  # Files such as those in /proc have content but no size.
+                while data := file.read(upload.tell(), _PROBE_SIZE, bulk=True):
+                    upload.write(data)
+            elif source_fs.capabilities.remote:
+                _copy_by_windows(source_fs, file, upload)
+            while (offset := upload.tell()) < size:
+                read_exactly(source_fs, file, offset, upload.reserve(size - offset))
+
+
+def _copy_by_windows(fs: Filesystem, file: RandomAccessFile, upload: PartWriter) -> None:
+    """A part of the upload may be too small to keep enough requests in flight."""
+    in_flight = fs.capabilities.request_size * fs.capabilities.concurrency
+    window = memoryview(bytearray(min(file.size, in_flight, _MAX_WINDOW)))
+    while (offset := upload.tell()) < file.size:
+        window = window[: file.size - offset]
+        read_exactly(fs, file, offset, window)
+        upload.write(window)
