@@ -7,9 +7,8 @@ Nothing is remembered between calls, so no answer is stale.
 
 import contextlib
 import functools
-import os
+import inspect
 import posixpath
-import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -17,10 +16,10 @@ from tffs import errors, parallel, uri
 from tffs.ops import Bytes, FileStatistics, Plugin
 from tffs.parts import PartWriter
 from tffs.plugins import uploads
-from tffs.plugins.ranges import CONCURRENCY, MERGE_GAP, REQUEST_SIZE, PinnedReader
+from tffs.plugins.remote import CONCURRENCY, REMOTE, PinnedReader, per_process
 from tffs.plugins.replies import MissingBucketError
 from tffs.plugins.retry import RETRY_SECONDS, TIMEOUT_SECONDS, Retry
-from tffs.plugins.store import ABSENT, Key, Store, Write, check_options
+from tffs.plugins.store import ABSENT, Key, Store, Write
 
 _DIRECTORY = FileStatistics(0, 0, True)
 _PAGE_SIZE = 1000
@@ -69,45 +68,37 @@ class ObjectFilesystem:
 
     scheme: ClassVar[str]
     store_class: ClassVar[type[Store]]
+    __signature__: ClassVar[inspect.Signature]  # `tffs.configure` checks option names by it.
 
     def __init__(self, **options: Any) -> None:
-        check_options(options, [*_OPTIONS, *self.store_class.option_names])
         self._retry = Retry(float(options.pop("retry_seconds", RETRY_SECONDS)))
-        self._timeout = float(options.pop("timeout", TIMEOUT_SECONDS))
+        timeout = float(options.pop("timeout", TIMEOUT_SECONDS))
         self._is_conditional = options.pop("conditional_writes", True)
         self._part_size = options.pop("part_size", None)
         if self._part_size is not None and (
             self._part_size < uploads.MIN_PART_SIZE or self._part_size % (1 << 20)
         ):
             raise errors.InvalidArgumentError("part_size must be whole MiB, and at least 5 MiB")
-        self._options = options
-        self._stores: dict[int, Store] = {}
-        self._connecting: dict[int, threading.Lock] = {}
+        self._connect = per_process(functools.partial(self.store_class, options, timeout))
 
     @classmethod
     def plugin(cls) -> Plugin:
+        names = sorted([*_OPTIONS, *cls.store_class.option_names])
+        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+        cls.__signature__ = inspect.Signature([keyword(name, default=None) for name in names])
         return Plugin.from_classes(
             cls,
             PinnedReader,
             _Writer,
             atomic_write=True,
             implicit_directories=True,
-            remote=True,
-            request_size=REQUEST_SIZE,
-            merge_gap=MERGE_GAP,
-            concurrency=CONCURRENCY,
             max_file_size=_MAX_SHARD_SIZE,
+            **REMOTE,
         )
 
     @property
     def _store(self) -> Store:
-        """Made on first use in each process: a child shares no lock or socket with its parent."""
-        process = os.getpid()
-        if process not in self._stores:
-            with self._connecting.setdefault(process, threading.Lock()):
-                if process not in self._stores:
-                    self._stores[process] = self.store_class(dict(self._options), self._timeout)
-        return self._stores[process]
+        return self._connect()
 
     def translate_name(self, url: str) -> str:
         """Tidies `.`, `..` and doubled slashes, but never leaves the bucket."""
@@ -292,7 +283,8 @@ class ObjectFilesystem:
                 return
 
     def _mark_directory(self, path: str) -> None:
-        self._retry(self._store.put, Write(_beneath(path)), memoryview(b""))
+        with contextlib.suppress(errors.ConflictError):  # Another process made it meanwhile.
+            self._retry(self._store.put, Write(_beneath(path)), memoryview(b""))
 
     def _marker_to_delete(self, path: str) -> Key:
         if not _key(path).name:

@@ -15,7 +15,7 @@ from tffs import errors, parallel
 from tffs.ops import FileStatistics
 from tffs.plugins import replies
 from tffs.plugins.objects import ObjectFilesystem
-from tffs.plugins.ranges import CONCURRENCY
+from tffs.plugins.remote import CONCURRENCY
 from tffs.plugins.retry import Retry
 from tffs.plugins.store import ABSENT, WRITE_ID, Head, Key, Page, Write
 from tffs.plugins.uploads import PartSizes, publish
@@ -169,7 +169,10 @@ class _S3Store:
         from s3fs import S3FileSystem
 
         settings = S3FileSystem(asynchronous=True, skip_instance_cache=True, **options)
-        self._client = _new_client(settings, timeout)
+        try:
+            self._client = _new_client(settings, timeout)
+        except Exception as error:
+            raise _translate(error, "", "") from None
         self._endpoint = self._client.meta.endpoint_url
         self._additional = settings.s3_additional_kwargs | settings.req_kw
         self._checksums = self._client.meta.config.request_checksum_calculation == "when_supported"

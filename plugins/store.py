@@ -5,7 +5,7 @@ precondition is a `ConflictError`. Clients are shared between threads, never bet
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -81,12 +81,12 @@ class Store(Protocol):
         """Copies one version within the store, retrying each step, and waits for the end."""
 
 
-def check_options(options: Mapping[str, Any], known: Collection[str]) -> None:
-    if unknown := sorted(options.keys() - known):
-        raise errors.InvalidArgumentError(
-            f"unknown option {unknown[0]!r} in tffs.configure; set it to None to remove it. "
-            f"This filesystem takes {', '.join(sorted(known))}"
-        )
+def with_fsspec_config(options: dict[str, Any], *protocols: str) -> dict[str, Any]:
+    """Adds the defaults from fsspec's files and `FSSPEC_*` variables."""
+    from fsspec.config import conf
+
+    defaults = {name: value for key in protocols for name, value in conf.get(key, {}).items()}
+    return defaults | options
 
 
 def missing_extra(package: str, extra: str) -> errors.UnimplementedError:

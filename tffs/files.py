@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from tffs import errors
+from tffs.cache import CachedReader
 from tffs.ops import Bytes, FileStatistics, OpTable
 
 
@@ -63,6 +64,7 @@ class RandomAccessFile(_OpenFile):
     def __init__(self, handle: Handle, stat: Callable[[Any], FileStatistics]) -> None:
         super().__init__(handle)
         self._stat = stat
+        self.cached_reader: CachedReader | None = None
 
     @cached_property
     def statistics(self) -> FileStatistics:
@@ -78,6 +80,11 @@ class RandomAccessFile(_OpenFile):
 
         A `bulk` read fetches exactly this range: it passes by the block cache.
         """
+        if bulk or self.cached_reader is None or self._handle is None:
+            return self._fetch(offset, buffer)
+        return self.cached_reader.read_into(self._fetch, offset, buffer)
+
+    def _fetch(self, offset: int, buffer: memoryview) -> int:
         filled, wanted = 0, len(buffer)
         while filled < wanted:
             count = self._open_handle().call("read", offset + filled, buffer[filled:])
@@ -96,6 +103,8 @@ class RandomAccessFile(_OpenFile):
 
     def close(self) -> None:
         self._handle = None
+        if self.cached_reader is not None:
+            self.cached_reader.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -106,6 +115,10 @@ class WritableFile(_OpenFile):
 
     Only `close` publishes. An exception inside `with`, or dropping the file, abandons it.
     """
+
+    def __init__(self, handle: Handle, on_change: Callable[[], None] | None = None) -> None:
+        super().__init__(handle)
+        self._on_change = on_change
 
     def append(self, data: Bytes) -> None:
         self._open_handle().call("append", memoryview(data).cast("B"))
@@ -124,6 +137,7 @@ class WritableFile(_OpenFile):
         if self._handle is not None:
             try:
                 self._handle.call("close")
+                self._changed()
             finally:
                 self.abandon()
 
@@ -144,6 +158,11 @@ class WritableFile(_OpenFile):
         slot = next((slot for slot in slots if getattr(handle.table, slot)), None)
         if slot:
             handle.call(slot)
+        self._changed()
+
+    def _changed(self) -> None:
+        if self._on_change is not None:
+            self._on_change()
 
 
 def view_of_region(handle: Handle) -> memoryview:

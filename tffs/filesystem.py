@@ -5,15 +5,20 @@ that names the URL. `tffs.ops` gives each operation's contract.
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
+from io import RawIOBase
 from typing import Any
 
-from tffs import defaults, errors
+from tffs import cache, defaults, errors
 from tffs.files import Handle, RandomAccessFile, WritableFile, view_of_region
-from tffs.ops import Bytes, Capabilities, FileStatistics, OpTable, Plugin
+from tffs.ops import Bytes, Capabilities, FileStatistics, OpTable, Plugin, Upload
 from tffs.parts import PartWriter
+
+COMMON_OPTIONS = (*(field.name for field in fields(Capabilities)), *cache.OPTIONS)
+"""What `tffs.configure` takes for every scheme. A plugin's `init` never sees these."""
 
 
 class Filesystem:
@@ -27,10 +32,10 @@ class Filesystem:
         self.capabilities = replace(plugin.capabilities, **declared)
         self._ops = plugin.filesystem.filled_slots() | plugin.extensions.filled_slots()
         self._translate_name = self._ops.get("translate_name", defaults.translate_name)
-        try:
+        with _naming(f"{scheme}://"):
+            settings = cache.Settings.take_from(options, self.capabilities.remote)
             self._state = self._ops["init"](**options)
-        except Exception as error:
-            raise errors.translate(error, f"{scheme}://")
+        self.cache = cache.BlockCache(settings, self.capabilities) if settings.enabled else None
         weakref.finalize(self, self._ops["cleanup"], self._state)
 
     def __repr__(self) -> str:
@@ -50,13 +55,17 @@ class Filesystem:
             return statistics
 
         handle = self._open("new_random_access_file", url, self.plugin.random_access_file)
-        return RandomAccessFile(handle, stat)
+        file = RandomAccessFile(handle, stat)
+        if self.cache:
+            version = file.statistics.version if self.supports("stat_open_file") else None
+            file.cached_reader = cache.CachedReader(self.cache, self.translate_name(url), version)
+        return file
 
     def new_writable_file(self, url: str) -> WritableFile:
-        return WritableFile(self._open("new_writable_file", url, self.plugin.writable_file))
+        return self._open_writable("new_writable_file", url)
 
     def new_appendable_file(self, url: str) -> WritableFile:
-        return WritableFile(self._open("new_appendable_file", url, self.plugin.writable_file))
+        return self._open_writable("new_appendable_file", url)
 
     def new_read_only_memory_region_from_file(self, url: str) -> memoryview:
         table = self.plugin.read_only_memory_region
@@ -64,7 +73,10 @@ class Filesystem:
 
     def new_upload(self, url: str, size: int | None = None, exclusive: bool = False) -> PartWriter:
         """The fast way to write a whole file, durably. `size` is an estimate."""
-        return PartWriter(self._call("new_upload", url, size, exclusive), url)
+        upload = self._call("new_upload", url, size, exclusive)
+        if self.cache:
+            upload = _WatchedUpload(upload, functools.partial(self._drop_blocks, url))
+        return PartWriter(upload, url)
 
     def read_file(self, url: str) -> bytearray:
         """A small file's content, fresh from storage."""
@@ -79,15 +91,20 @@ class Filesystem:
 
     def delete_file(self, url: str) -> None:
         self._call("delete_file", url)
+        self._drop_blocks(url)
 
     def delete_dir(self, url: str) -> None:
         self._call("delete_dir", url)
 
     def delete_recursively(self, url: str) -> None:
-        self._call("delete_recursively", url)
+        try:
+            self._call("delete_recursively", url)
+        finally:
+            self._drop_blocks(url, beneath=True)
 
     def rename_file(self, source: str, target: str) -> None:
         self._call_on_pair("rename_file", source, target)
+        self._drop_blocks(source, beneath=True)
 
     def copy_file(self, source: str, target: str) -> None:
         self._call_on_pair("copy_file", source, target)
@@ -100,10 +117,20 @@ class Filesystem:
 
     def exists(self, url: str) -> bool:
         """False only if the back end says that the path is missing. An outage raises."""
+        return self.attempt("path_exists", url, FileNotFoundError)
+
+    def attempt(self, slot: str, url: str, refusal: type[OSError]) -> bool:
+        """Runs a slot, and returns False if it raises `refusal`. That skips building an error."""
+        op = self._ops.get(slot)
         try:
-            self._call("path_exists", url)
-        except errors.NotFoundError:
+            if op is None:
+                self._call(slot, url)
+            else:
+                op(self._state, self._translate_name(self._state, url))
+        except refusal:
             return False
+        except Exception as error:
+            raise errors.translate(error, url)
         return True
 
     def paths_exist(self, urls: list[str]) -> list[bool]:
@@ -123,8 +150,10 @@ class Filesystem:
         return int(self._call("get_file_size", url))
 
     def translate_name(self, url: str) -> str:
-        with _naming(url):
+        try:
             return str(self._translate_name(self._state, url))
+        except Exception as error:
+            raise errors.translate(error, url)
 
     def get_children(self, url: str) -> list[str]:
         return list(self._call("get_children", url))
@@ -140,12 +169,15 @@ class Filesystem:
             return list(self._ops["get_matching_paths"](self._state, pattern))
 
     def flush_caches(self) -> None:
+        if self.cache:
+            self.cache.clear()
         if self.supports("flush_caches"):
             with _naming(f"{self.scheme}://"):
                 self._ops["flush_caches"](self._state)
 
     def put_if_version(self, url: str, data: Bytes, version: str | None) -> None:
         self._call("put_if_version", url, data, version)
+        self._drop_blocks(url)
 
     @contextlib.contextmanager
     def lock_dir(self, url: str) -> Iterator[None]:
@@ -157,6 +189,18 @@ class Filesystem:
     def sync_dir(self, url: str) -> None:
         self._call("sync_dir", url)
 
+    def is_link(self, url: str) -> bool:
+        return bool(self._call("is_link", url))
+
+    def open_raw(self, url: str, mode: str) -> RawIOBase:
+        stream: RawIOBase = self._call("open_raw", url, mode)
+        return stream
+
+    def _open_writable(self, slot: str, url: str) -> WritableFile:
+        handle = self._open(slot, url, self.plugin.writable_file)
+        self._drop_blocks(url)
+        return WritableFile(handle, self.cache and functools.partial(self._drop_blocks, url))
+
     def _open(self, slot: str, url: str, table: OpTable | None) -> Handle:
         value = self._call(slot, url)
         assert table is not None  # Registration refuses an opener without its table.
@@ -164,6 +208,11 @@ class Filesystem:
 
     def _call_on_pair(self, slot: str, source: str, target: str) -> None:
         self._call(slot, source, self.translate_name(target) if self.supports(slot) else target)
+        self._drop_blocks(target)
+
+    def _drop_blocks(self, url: str, beneath: bool = False) -> None:
+        if self.cache:
+            self.cache.drop(self.translate_name(url), beneath)
 
     def _call(self, slot: str, url: str, *arguments: Any) -> Any:
         op = self._ops.get(slot)
@@ -175,6 +224,21 @@ class Filesystem:
         except Exception as error:
             raise errors.translate(error, url)
         raise errors.UnimplementedError(f"the {self.scheme}:// filesystem has no {slot}", url)
+
+
+class _WatchedUpload:
+    """An upload that reports its completion."""
+
+    def __init__(self, upload: Upload, on_complete: Callable[[], None]) -> None:
+        self._upload = upload
+        self._on_complete = on_complete
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._upload, name)
+
+    def complete(self) -> None:
+        self._upload.complete()
+        self._on_complete()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,10 @@
-"""Reading one version of a remote file in ranges."""
+"""What remote plugins share: request sizes, pinned ranged reads, and clients that survive a fork."""
 
 import functools
+import os
+import threading
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tffs import errors, parallel
 from tffs.ops import FileStatistics
@@ -10,6 +13,31 @@ from tffs.ops import FileStatistics
 REQUEST_SIZE = 8 << 20
 MERGE_GAP = 1 << 20
 CONCURRENCY = 12
+REMOTE: dict[str, Any] = {
+    "remote": True,
+    "request_size": REQUEST_SIZE,
+    "merge_gap": MERGE_GAP,
+    "concurrency": CONCURRENCY,
+}
+"""Capabilities for storage behind a network."""
+
+_Client = TypeVar("_Client")
+
+
+def per_process(make: Callable[[], _Client]) -> Callable[[], _Client]:
+    """Makes a client on first use in each process: a child shares no lock or socket."""
+    clients: dict[int, _Client] = {}
+    locks: dict[int, threading.Lock] = {}
+
+    def client() -> _Client:
+        process = os.getpid()
+        if process not in clients:
+            with locks.setdefault(process, threading.Lock()):
+                if process not in clients:
+                    clients[process] = make()
+        return clients[process]
+
+    return client
 
 
 def replaced() -> errors.ReplacedError:

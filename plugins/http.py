@@ -1,0 +1,178 @@
+"""`http://` and `https://`, read-only. URLs are sent as given, and there are no directories.
+
+A file is read in ranges, each checked against the validators seen at open. From a server that
+takes no ranges it is downloaded once, to an unnamed temporary file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING
+
+from tffs import errors
+from tffs.ops import FileStatistics, Plugin
+from tffs.plugins import replies
+from tffs.plugins.remote import REMOTE, PinnedReader, per_process
+from tffs.plugins.retry import RETRY_SECONDS, TIMEOUT_SECONDS, Retry
+from tffs.plugins.transport import Transport
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+_MAX_REDIRECTS = 10
+
+
+def _length(reply: BaseHTTPResponse) -> int | None:
+    """Of the whole file."""
+    header = "Content-Length" if reply.status == 200 else "Content-Range"
+    length = reply.headers.get(header, "").rpartition("/")[2]
+    return int(length) if length.isdecimal() else None
+
+
+def _validators(reply: BaseHTTPResponse) -> tuple[str | None, int | None]:
+    return reply.headers.get("ETag") or reply.headers.get("Last-Modified"), _length(reply)
+
+
+def _statistics(reply: BaseHTTPResponse, length: int) -> FileStatistics:
+    from email.utils import mktime_tz, parsedate_tz
+
+    modified = parsedate_tz(reply.headers.get("Last-Modified", ""))
+    # Common servers derive even a strong ETag from the size and the second of the last change,
+    # which two contents can share. So it is no version, and blocks last only while a file is open.
+    return FileStatistics(length, mktime_tz(modified) * 10**9 if modified else 0)
+
+
+def _discard(reply: BaseHTTPResponse) -> None:
+    if reply.status == 206:
+        reply.drain_conn()
+    else:
+        reply.close()
+    reply.release_conn()
+
+
+class HttpFilesystem:
+    """`headers` go with every request, but not to another site that a redirect names."""
+
+    def __init__(
+        self,
+        headers: Mapping[str, str] | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        self._headers = dict(headers or {})
+        self._retry_for = functools.lru_cache(64)(lambda _host: Retry(retry_seconds))
+        self._transport = per_process(lambda: Transport(timeout))
+
+    def translate_name(self, url: str) -> str:
+        return url
+
+    def stat(self, url: str) -> FileStatistics:
+        reply = self._retry(url)(self._probe, url)
+        length = _length(reply)
+        return self._download(url)[1] if length is None else _statistics(reply, length)
+
+    def path_exists(self, url: str) -> None:
+        self._retry(url)(self._probe, url)
+
+    def new_random_access_file(self, url: str) -> PinnedReader:
+        retry = self._retry(url)
+        first = retry(self._probe, url)
+        length = _length(first)
+        if length is None:
+            copy, statistics = self._download(url)
+            return PinnedReader(statistics, functools.partial(_read_copy, copy))
+        if first.status == 200:
+            return self._read_through_copy(url, first, _statistics(first, length))
+
+        def fetch(offset: int, buffer: memoryview) -> None:
+            reply = self._get(url, {"Range": replies.range_header(offset, buffer)})
+            if _validators(reply) != _validators(first):
+                reply.close()
+                raise errors.ConflictError("the file changed")
+            replies.receive_range(reply, offset, buffer, url)
+
+        return PinnedReader(_statistics(first, length), functools.partial(retry, fetch))
+
+    def stat_open_file(self, file: PinnedReader) -> FileStatistics:
+        return file.statistics
+
+    def _retry(self, url: str) -> Retry:
+        return self._retry_for(url.split("/")[2])
+
+    def _read_through_copy(
+        self, url: str, first: BaseHTTPResponse, statistics: FileStatistics
+    ) -> PinnedReader:
+        download = per_process(lambda: self._download(url, first)[0])
+        return PinnedReader(statistics, lambda offset, into: _read_copy(download(), offset, into))
+
+    def _probe(self, url: str) -> BaseHTTPResponse:
+        """A GET, because a signed URL is good for that method only."""
+        try:
+            reply = self._get(url, {"Range": "bytes=0-0"})
+        except errors.OutOfRangeError:  # The file is empty.
+            reply = self._get(url, {})
+        _discard(reply)
+        return reply
+
+    def _download(
+        self, url: str, first: BaseHTTPResponse | None = None
+    ) -> tuple[IO[bytes], FileStatistics]:
+        import shutil
+        import tempfile
+
+        from urllib3.exceptions import HTTPError
+
+        def attempt() -> tuple[IO[bytes], FileStatistics]:
+            with contextlib.closing(self._get(url, {})) as reply, contextlib.ExitStack() as stack:
+                if first is not None and _validators(reply) != _validators(first):
+                    raise errors.ConflictError("the file changed")
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                try:
+                    shutil.copyfileobj(reply, copy, 1 << 20)
+                except HTTPError as error:
+                    raise replies.error_for_failure(error, url) from None
+                copy.flush()
+                stack.pop_all()
+                return copy, _statistics(reply, copy.tell())
+
+        return self._retry(url)(attempt)
+
+    def _get(self, url: str, headers: dict[str, str]) -> BaseHTTPResponse:
+        from urllib.parse import unquote, urljoin, urlsplit
+
+        from urllib3 import make_headers
+
+        site, private = urlsplit(url), dict(self._headers)
+        login, _, host = site.netloc.rpartition("@")
+        if login:
+            private |= make_headers(basic_auth=unquote(login), basic_auth_encoding="utf-8")
+            url = url.replace(f"{login}@", "", 1)
+        for _ in range(_MAX_REDIRECTS):
+            is_same_site = urlsplit(url)[:2] == (site.scheme, host)
+            sent = {**(private if is_same_site else {}), **headers, "Accept-Encoding": "identity"}
+            reply = self._transport().request("GET", url, sent, stream=True)
+            if not (location := reply.get_redirect_location()):
+                break
+            url = urljoin(url, location)
+            if urlsplit(url).scheme not in ("https", site.scheme):
+                raise errors.FailedPreconditionError("the server redirects to an insecure URL")
+        else:
+            raise errors.FailedPreconditionError("the server redirects in a loop")
+        if reply.status == 401:
+            raise errors.UnauthenticatedError(
+                "the server wants credentials (HTTP 401); pass them to tffs.configure as headers"
+            )
+        if reply.status not in (200, 206):
+            raise replies.error_for_status(reply.status)
+        return reply
+
+
+def _read_copy(copy: IO[bytes], offset: int, buffer: memoryview) -> None:
+    if os.preadv(copy.fileno(), (buffer,), offset) < len(buffer):
+        raise errors.DataLossError("the download is shorter than the server said")
+
+
+plugin = Plugin.from_classes(HttpFilesystem, PinnedReader, **REMOTE)
