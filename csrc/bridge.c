@@ -3,11 +3,15 @@
  * TensorFlow's threads outlive the interpreter, and one that asks a finalising interpreter for the
  * GIL hangs or aborts the process. So each call passes a gate, which Python closes at exit.
  */
+#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "bridge.h"
 
@@ -57,8 +61,20 @@ int bridge_close(void) {
   return in_flight;
 }
 
+/* TensorFlow turns an exception that is raised while it builds its own into a RuntimeError. */
+static bool is_building_error(void) {
+  PyObject *globals = PyEval_GetGlobals();
+  PyObject *module = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
+  return module && PyUnicode_Check(module) &&
+         PyUnicode_CompareWithASCIIString(module, "tensorflow.python.framework.errors_impl") == 0;
+}
+
 static int raise_interruption(void *unused) {
   if (depth || !interruption) return 0; /* `forward` asks again on its way out. */
+  if (is_building_error()) {
+    Py_AddPendingCall(raise_interruption, NULL);
+    return 0;
+  }
   PyErr_SetObject((PyObject *)Py_TYPE(interruption), interruption);
   interruption = NULL;
   return -1;

@@ -29,32 +29,39 @@ void Tf_SetStatus(TF_Status *status, TF_Code code, const char *message) {
   free(old);
 }
 
-/* TensorFlow's choices, for the errors that storage gives. */
+/* TensorFlow's choices. */
 static TF_Code code_for_errno(int number) {
   switch (number) {
     case 0:
       return TF_OK;
     case EINVAL: case ENAMETOOLONG: case E2BIG: case EFAULT: case EILSEQ: case ESPIPE:
+    case EDESTADDRREQ: case EDOM: case ENOPROTOOPT: case ENOSTR: case ENOTSOCK: case ENOTTY:
+    case EPROTOTYPE:
       return TF_INVALID_ARGUMENT;
-    case ETIMEDOUT:
+    case ETIMEDOUT: case ETIME:
       return TF_DEADLINE_EXCEEDED;
     case ENOENT: case ENODEV: case ENXIO: case ESRCH:
       return TF_NOT_FOUND;
-    case EEXIST: case EALREADY:
+    case EEXIST: case EALREADY: case EADDRNOTAVAIL:
       return TF_ALREADY_EXISTS;
     case EPERM: case EACCES: case EROFS:
       return TF_PERMISSION_DENIED;
     case ENOTEMPTY: case EISDIR: case ENOTDIR: case EBADF: case EBUSY: case ENOTCONN: case EPIPE:
-    case ETXTBSY:
+    case ETXTBSY: case EADDRINUSE: case ECHILD: case EISCONN: case ENOTBLK: case ESHUTDOWN:
       return TF_FAILED_PRECONDITION;
     case ENOSPC: case EDQUOT: case EMFILE: case EMLINK: case ENFILE: case ENOBUFS: case ENOMEM:
+    case ENODATA: case ENOSR: case EUSERS:
       return TF_RESOURCE_EXHAUSTED;
     case EFBIG: case EOVERFLOW: case ERANGE:
       return TF_OUT_OF_RANGE;
-    case ENOSYS: case ENOTSUP: case EXDEV:
+    case ENOSYS: case ENOTSUP: case EXDEV: case EAFNOSUPPORT: case EPFNOSUPPORT:
+    case EPROTONOSUPPORT: case ESOCKTNOSUPPORT:
       return TF_UNIMPLEMENTED;
     case EAGAIN: case ECONNREFUSED: case ECONNABORTED: case ECONNRESET: case EINTR: case EHOSTDOWN:
     case EHOSTUNREACH: case ENETDOWN: case ENETRESET: case ENETUNREACH: case ENOLCK: case ENOLINK:
+#ifdef ENONET
+    case ENONET:
+#endif
       return TF_UNAVAILABLE;
     case EDEADLK: case ESTALE:
       return TF_ABORTED;

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from tffs import errors, registry, uri
-from tffs.native import adapter, loader
+from tffs.native import adapter, gcs_repairs, loader
 from tffs.native._host import ffi
 from tffs.ops import Plugin
 
@@ -49,7 +49,8 @@ def plugins_in(path: uri.PathLike) -> dict[str, Plugin]:
 
 def _open(path: str) -> dict[str | None, Plugin]:
     try:
-        address = loader.entry_point(Path(path).resolve())
+        image = bytearray(Path(path).read_bytes())
+        address = loader.entry_point(image, Path(path).resolve())
     except Exception as error:
         raise errors.translate(error, path)
     info = ffi.new("TF_FilesystemPluginInfo *")
@@ -65,4 +66,6 @@ def _open(path: str) -> dict[str | None, Plugin]:
         # TensorFlow's empty scheme stands for local paths, which tffs knows as `file`.
         found.setdefault("file" if scheme == "" else scheme, adapter.take_plugin(c_ops, free))
     free(info.ops)
+    if gcs_repairs.apply_to(image):
+        return {scheme: gcs_repairs.repaired(plugin) for scheme, plugin in found.items()}
     return found

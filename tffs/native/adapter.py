@@ -117,7 +117,16 @@ class _Writer(_Object):
         _call(self._table.close, self._wrapper)
 
 
-class _Region(_Object):
+class _Region:
+    """Arrays may refer to a region until the very end, so exit leaves it alone."""
+
+    def __init__(self, table: Any, wrapper: Any) -> None:
+        self._table = table
+        self._wrapper = wrapper
+
+    def cleanup(self) -> None:
+        self._table.cleanup(self._wrapper)
+
     def data(self) -> memoryview:
         address, length = self._table.data(self._wrapper), self.length()
         if length and not address:
@@ -190,7 +199,6 @@ class _Filesystem(_Object):
         return self._open_writer("new_appendable_file", path)
 
     def new_read_only_memory_region_from_file(self, path: str) -> _Region:
-        # No parent: a region lasts until the very end, and must not hold up the cleanup at exit.
         slot = "new_read_only_memory_region_from_file"
         wrapper = self._open(slot, path, "TF_ReadOnlyMemoryRegion")
         return _Region(self._tables["read_only_memory_region"], wrapper)
@@ -267,7 +275,7 @@ class _Filesystem(_Object):
         self._table.flush_caches(self._wrapper)
 
 
-_TABLES: dict[str, tuple[type[ops.OpTable], type[_Object]]] = {
+_TABLES: dict[str, tuple[type[ops.OpTable], type]] = {
     "filesystem": (ops.FilesystemOps, _Filesystem),
     "random_access_file": (ops.RandomAccessFileOps, _Reader),
     "writable_file": (ops.WritableFileOps, _Writer),

@@ -21,22 +21,12 @@ _TENSORFLOW_LIBRARIES = ("libtensorflow_framework", "libtensorflow_cc", "_pywrap
 _TENSORFLOW_SYMBOL = re.compile(r"TF_|TSL_|_Z[A-Z]*(3tsl|10tensorflow)")
 _ORIGIN = re.compile(r"\$ORIGIN|\$\{ORIGIN\}")
 
-# The library in tensorflow-io-gcs-filesystem crashes unless all of these are set. Zero turns off
-# its caches, which serve stale sizes, and its read-ahead, which misreads after a backward seek.
-_GCS_VARIABLES = (
-    "GCS_READ_CACHE_BLOCK_SIZE_MB",
-    "GCS_READ_CACHE_MAX_SIZE_MB",
-    "GCS_READ_CACHE_MAX_STALENESS",
-    "GCS_STAT_CACHE_MAX_AGE",
-    "GCS_STAT_CACHE_MAX_ENTRIES",
-)
 
-
-def entry_point(path: Path) -> int:
-    """Loads a library for good, and returns the address of its `TF_InitPlugin`."""
+def entry_point(image: bytearray, path: Path) -> int:
+    """Loads `image`, read from `path`, for good. Returns the address of its `TF_InitPlugin`."""
     if sys.platform != "linux":
         raise errors.UnimplementedError("C plugins need Linux")
-    library = elf.Library(bytearray(path.read_bytes()))
+    library = elf.Library(image)
     exports = {symbol.name for symbol in library.symbols if not symbol.is_import}
     if "TF_InitPlugin" not in exports:
         raise errors.InvalidArgumentError("it does not export TF_InitPlugin, so it is no plugin")
@@ -45,9 +35,6 @@ def entry_point(path: Path) -> int:
             "it has its own TF_SetStatus; build it without linking TensorFlow statically"
         )
     _bind_to_host(library)
-    if all(name.encode() in library.image for name in _GCS_VARIABLES):
-        for name in _GCS_VARIABLES:
-            os.environ.setdefault(name, "0")
     _load_neighbours(library, path.parent)
     return ctypes.cast(_load_copy(library, path).TF_InitPlugin, ctypes.c_void_p).value or 0
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tffs import errors, parallel
+from tffs import errors
 from tffs.files import RandomAccessFile
 from tffs.filesystem import Filesystem
 from tffs.registry import filesystem_for
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 # TensorFlow holds an open file by its number in one of these.
 _numbers = itertools.count(1)
-_readers: dict[int, tuple[Filesystem, RandomAccessFile]] = {}
+_readers: dict[int, RandomAccessFile] = {}
 _writers: dict[int, Writer] = {}
 _regions: dict[int, Any] = {}
 
@@ -97,7 +97,7 @@ def _on_pair(operation: Callable[..., None]) -> Callable[[Any], None]:
 
 
 def _new_reader(fs: Filesystem, url: str) -> int:
-    return _keep(_readers, (fs, fs.new_random_access_file(url)))
+    return _keep(_readers, fs.new_random_access_file(url))
 
 
 def _new_writer(fs: Filesystem, url: str, *, append: bool) -> int:
@@ -108,25 +108,6 @@ def _new_region(call: Any) -> int:
     data = ffi.from_buffer(Filesystem.new_read_only_memory_region_from_file(*_locate(call)))
     call.buffer, call.size = data, len(data)
     return _keep(_regions, data)
-
-
-def _read(call: Any) -> int:
-    """Small reads go through the block cache. A large one, such as a tensor, goes in parallel."""
-    (fs, file), offset, buffer = _readers[call.file], call.offset, _buffer(call)
-    step = fs.capabilities.request_size
-    if len(buffer) < 2 * step or not fs.capabilities.remote:
-        return file.read_into(offset, buffer)
-    ends = [max(0, min(len(buffer), file.size - offset))]
-
-    def read_piece(start: int) -> None:
-        piece = buffer[start : min(start + step, ends[0])]
-        count = file.read_into(offset + start, piece, bulk=True)
-        if count < len(piece):
-            ends.append(start + count)
-
-    tasks = [partial(read_piece, start) for start in range(0, ends[0], step)]
-    parallel.run(tasks, fs.capabilities.concurrency)
-    return min(ends)
 
 
 def _stat(call: Any) -> None:
@@ -146,8 +127,17 @@ def _list(operation: Callable[[Filesystem, str], list[str]], call: Any) -> int:
     return len(names)
 
 
-def _drop(table: dict[int, Any], call: Any) -> None:
-    del table[call.file]
+def _drop_writer(call: Any) -> None:
+    """The garbage collector may drop a file on the very thread whose event loop must upload it."""
+    finish = partial(_finish, _writers.pop(call.file))
+    if threading.current_thread().name.startswith("fsspecIO"):
+        threading.Thread(target=finish, name="tffs-close", daemon=False).start()
+    else:
+        finish()
+
+
+def _drop_region(call: Any) -> None:
+    del _regions[call.file]
 
 
 _SLOTS: dict[str, Callable[[Any], int | None]] = {
@@ -169,13 +159,13 @@ _SLOTS: dict[str, Callable[[Any], int | None]] = {
     "get_children": partial(_list, Filesystem.get_children),
     "get_matching_paths": partial(_list, Filesystem.get_matching_paths),
     "flush_caches": lambda call: _locate(call)[0].flush_caches(),
-    "read": _read,
+    "read": lambda call: _readers[call.file].read_into(call.offset, _buffer(call)),
     "append": lambda call: _writers[call.file].append(_buffer(call)),
     "tell": lambda call: _writers[call.file].tell(),
     "flush": lambda call: _writers[call.file].flush(durable=False),
     "sync": lambda call: _writers[call.file].flush(durable=True),
     "close": lambda call: _writers[call.file].close(),
-    "drop_reader": partial(_drop, _readers),
-    "drop_writer": lambda call: _finish(_writers.pop(call.file)),
-    "drop_region": partial(_drop, _regions),
+    "drop_reader": lambda call: _readers.pop(call.file).close(),
+    "drop_writer": _drop_writer,
+    "drop_region": _drop_region,
 }

@@ -10,7 +10,7 @@ from tffs.filesystem import Filesystem
 class Writer:
     """TensorFlow expects a flush to make bytes visible: that is how TensorBoard follows a run.
 
-    Where only closing publishes, a flush therefore closes, and the next append opens the file again.
+    Where only closing publishes, a flush therefore closes, and the next append reopens the file.
     After a failure the file has a gap, so it is abandoned and never published.
     """
 

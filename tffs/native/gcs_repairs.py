@@ -1,0 +1,49 @@
+"""Steering around the faults of the library in tensorflow-io-gcs-filesystem 0.37.1.
+
+It is the one C plugin in wide use, and left alone it crashes and misreads under any host.
+"""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from tffs.ops import Plugin
+
+# It crashes unless all of these are set. Zero turns off its caches, which serve stale answers, and
+# its read-ahead, which copies from outside its buffer after a backward seek.
+_VARIABLES = (
+    "GCS_READ_CACHE_BLOCK_SIZE_MB",
+    "GCS_READ_CACHE_MAX_SIZE_MB",
+    "GCS_READ_CACHE_MAX_STALENESS",
+    "GCS_STAT_CACHE_MAX_AGE",
+    "GCS_STAT_CACHE_MAX_ENTRIES",
+)
+_CLIENT = (b"gcloud-cpp/", b"libcurl/8.4.0")
+
+# Its HTTP client spills the rest of a longer reply into a 16 KiB buffer, which overflows.
+_LONGEST_READ = 128 << 10
+
+
+def apply_to(image: bytearray) -> bool:
+    """Whether these bytes are that library."""
+    return all(mark in image for mark in (*map(str.encode, _VARIABLES), *_CLIENT))
+
+
+def repaired(plugin: Plugin) -> Plugin:
+    """The plugin with short reads, and without the slots that download a whole object."""
+    for name in _VARIABLES:
+        os.putenv(name, "0")  # Not through `os.environ`, from which our own cache reads these.
+    reader = plugin.random_access_file
+    if reader is None or (read := reader.read) is None:
+        return plugin
+
+    def read_some(file: Any, offset: int, buffer: memoryview) -> int:
+        return read(file, offset, buffer[:_LONGEST_READ])
+
+    return replace(
+        plugin,
+        filesystem=replace(
+            plugin.filesystem, new_appendable_file=None, new_read_only_memory_region_from_file=None
+        ),
+        random_access_file=replace(reader, read=read_some),
+    )
