@@ -1,0 +1,15 @@
+"""Builds `tffs._loops` from loops.c."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+ffibuilder = FFI()
+ffibuilder.cdef(Path("csrc/loops.h").read_text())
+ffibuilder.set_source(
+    "tffs._loops",
+    '#include <stdint.h>\n#include "loops.h"',
+    sources=["csrc/loops.c"],
+    include_dirs=["csrc"],
+    depends=["csrc/loops.h"],
+)

@@ -1,0 +1,37 @@
+/* Read by cffi as well as by the compiler, so it holds plain declarations only.
+ * "Bounds" arrays have one more item than there are records: record i spans bounds[i:i+2]. */
+
+#define MAX_RANK 254
+#define MAX_ELEMENTS 0x3ffffffffffffff
+
+/* A BundleEntryProto without its dimensions and slices. `count` is the number of elements. */
+typedef struct {
+  int64_t dtype, shard, offset, size, checksum, rank, count, slice_count;
+} Entry;
+
+/* Reads `count` varints. Returns the bytes used, or -1 if the data ends first. */
+int64_t decode_varints(const uint8_t *data, int64_t size, uint64_t *values, int64_t count);
+
+/* Needs 10 bytes of room a value. Returns the bytes used. */
+int64_t encode_varints(const uint64_t *values, int64_t count, uint8_t *out);
+
+/* Expands a table's prefix-compressed records. With NULL `keys` it only counts and measures.
+ * Returns the count, or -1 if a record is malformed or the keys do not strictly increase. */
+int64_t decode_records(const uint8_t *data, int64_t size, int64_t *key_bytes, uint8_t *keys,
+                       int64_t *key_bounds, int64_t *value_starts, int64_t *value_stops);
+
+/* Writes one block of records, from `*next` until it reaches `limit` bytes, and advances `*next`.
+ * Needs room for each record plus 40 bytes, and `count` restarts. Returns the block's size. */
+int64_t encode_block(const uint8_t *keys, const int64_t *key_bounds, const uint8_t *values,
+                     const int64_t *value_bounds, int64_t *next, int64_t count, int64_t interval,
+                     int64_t limit, uint8_t *out, uint32_t *restarts);
+
+/* Parses entries, with all their dimensions in a row in `dims`, which needs an item for every two
+ * bytes of input. Returns `count`, or the number of the first malformed or impossible entry. */
+int64_t decode_entries(const uint8_t *data, const int64_t *starts, const int64_t *stops,
+                       int64_t count, Entry *entries, int64_t *dims);
+
+/* Serialises entries, each followed by its `extras`, from `bounds[0]` on. Ranks are at most
+ * MAX_RANK. Needs room for the extras, 64 bytes an entry and 13 a dimension. */
+void encode_entries(const Entry *entries, int64_t count, const int64_t *dims, const uint8_t *extras,
+                    const int64_t *extra_bounds, uint8_t *out, int64_t *bounds);
