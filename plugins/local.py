@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import io
 import mmap
 import os
 import shutil
@@ -13,6 +14,7 @@ from tffs import errors, uri
 from tffs.ops import FileStatistics, Plugin
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
@@ -33,7 +35,8 @@ def _opened(path: str) -> Iterator[int]:
 
 
 def _statistics(status: os.stat_result) -> FileStatistics:
-    return FileStatistics(status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode))
+    fields = status.st_size, status.st_mtime_ns, stat.S_ISDIR(status.st_mode), None
+    return tuple.__new__(FileStatistics, fields)  # The plain call would be a tenth of a `stat`.
 
 
 class _Reader:
@@ -87,17 +90,81 @@ class _Region:
         return len(self._memory)
 
 
+class _Target:
+    """A file to write. One that exists is replaced from a sibling, and is whole until `publish`.
+
+    The replacement keeps the old mode and owner, and any symbolic link that leads to it. A device
+    or a pipe is written in place.
+    """
+
+    descriptor = -1
+
+    def __init__(self, path: str, exclusive: bool = False, mode: int = 0o666) -> None:
+        self._final = self._written = path
+        self.is_regular = True
+        try:
+            self.descriptor = os.open(path, _CREATE, mode)
+        except FileExistsError:
+            if exclusive:
+                raise
+            self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
+            old = os.fstat(self.descriptor)
+            self.is_regular = stat.S_ISREG(old.st_mode)
+            if self.is_regular:
+                self._close()
+                self._open_sibling(os.path.realpath(path) if os.path.islink(path) else path, old)
+
+    def _open_sibling(self, path: str, old: os.stat_result) -> None:
+        self._final = path
+        self._written = os.path.join(os.path.dirname(path), f".tffs-{os.urandom(8).hex()}.tmp")
+        self.descriptor = os.open(self._written, _CREATE, 0o600)
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.fchown(self.descriptor, -1 if os.geteuid() else old.st_uid, old.st_gid)
+        with contextlib.suppress(OSError):  # Not every filesystem has modes.
+            os.fchmod(self.descriptor, old.st_mode & 0o777)
+
+    def publish(self) -> None:
+        self._close()
+        if self._written != self._final:
+            os.replace(self._written, self._final)
+
+    def abort(self) -> None:
+        try:
+            if self.is_regular:
+                os.unlink(self._written)
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = _close
+
+
+def _copy_bytes(source: int, target: int, size: int) -> None:
+    """Copies to the end of the source, which in /proc lies beyond its size."""
+    try:
+        while count := os.sendfile(target, source, None, 1 << 30):
+            size -= count
+            if size == 0:
+                return
+    except (OSError, TypeError):  # Not between these files, or not Linux. A real fault recurs.
+        while data := memoryview(os.read(source, 1 << 20)):
+            while data:
+                data = data[os.write(target, data) :]
+
+
 class _Upload:
     """Positional writes that go around the page cache, which saves a copy and most of the sync."""
 
     concurrency = 3
 
     def __init__(self, path: str, exclusive: bool) -> None:
-        self._path = path
-        self._file = open(path, "xb" if exclusive else "wb", buffering=0)  # noqa: SIM115
-        self._is_regular = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self._target = _Target(path, exclusive)
         with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
-            fcntl.fcntl(self._file, fcntl.F_SETFL, _O_DIRECT)
+            fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, _O_DIRECT)
 
     def part_size(self, number: int) -> int:
         return 4 << 20 if number else 256 << 10
@@ -105,25 +172,22 @@ class _Upload:
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
         while data:
             try:
-                count = os.pwrite(self._file.fileno(), data, offset)
+                count = os.pwrite(self._target.descriptor, data, offset)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                fcntl.fcntl(self._file, fcntl.F_SETFL, 0)  # O_DIRECT takes whole blocks only.
-                count = os.pwrite(self._file.fileno(), data, offset)
+                # O_DIRECT takes whole blocks only.
+                fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, 0)
+                count = os.pwrite(self._target.descriptor, data, offset)
             data, offset = data[count:], offset + count
 
     def complete(self) -> None:
-        if self._is_regular:
-            _sync(self._file.fileno())
-        self._file.close()
+        if self._target.is_regular:
+            _sync(self._target.descriptor)
+        self._target.publish()
 
     def abort(self) -> None:
-        try:
-            if self._is_regular:
-                os.unlink(self._path)
-        finally:
-            self._file.close()
+        self._target.abort()
 
 
 class LocalFilesystem:
@@ -134,9 +198,11 @@ class LocalFilesystem:
 
     def translate_name(self, url: str) -> str:
         """Leaves `..` to the kernel, because it may follow a symbolic link."""
+        if "://" not in url:
+            return url or "."
         scheme, host, path = uri.parse(url)
         if not scheme:
-            return url or "."
+            return url
         return (path if host == "localhost" else host + path) or "/"
 
     def new_random_access_file(self, path: str) -> _Reader:
@@ -153,6 +219,18 @@ class LocalFilesystem:
 
     def create_dir(self, path: str) -> None:
         os.mkdir(path)
+
+    def recursively_create_dir(self, path: str) -> None:
+        if os.access(path + "/", os.F_OK):  # With the slash, only a directory passes.
+            return
+        parent = os.path.dirname(path.rstrip("/"))
+        if parent not in ("", "/"):
+            self.recursively_create_dir(parent)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise errors.FailedPreconditionError("it is not a directory", path) from None
 
     def delete_file(self, path: str) -> None:
         os.unlink(path)
@@ -174,14 +252,36 @@ class LocalFilesystem:
         os.replace(source, target)
 
     def copy_file(self, source: str, target: str) -> None:
-        with contextlib.suppress(shutil.SameFileError):
-            shutil.copyfile(source, target)
+        """A new copy gets the source's mode, so that a private file stays private."""
+        descriptor = os.open(source, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+            if stat.S_ISDIR(status.st_mode):
+                raise errors.FailedPreconditionError("it is a directory")
+            copy = _Target(target, mode=status.st_mode & 0o777)
+            try:
+                _copy_bytes(descriptor, copy.descriptor, status.st_size)
+                copy.publish()
+            except BaseException:
+                copy.abort()
+                raise
+        finally:
+            os.close(descriptor)
 
     def stat(self, path: str) -> FileStatistics:
         return _statistics(os.stat(path))
 
     def path_exists(self, path: str) -> None:
         os.stat(path)
+
+    def is_directory(self, path: str) -> bool:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
+
+    def open_raw(self, path: str, mode: str) -> io.FileIO:
+        return io.FileIO(path, mode)
 
     def get_children(self, path: str) -> list[str]:
         return os.listdir(path)

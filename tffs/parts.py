@@ -51,6 +51,7 @@ class PartWriter:
 
     def commit(self) -> None:
         """Makes the file durable and visible. A failure aborts it."""
+        self._check_open()
         try:
             self._wait_until(self._upload.concurrency - 1)
             self._upload.write_part(self._number, self._offset, self._buffer[: self._filled], True)
@@ -66,7 +67,7 @@ class PartWriter:
         """Discards the file unless it was committed. A failure to tidy up is not reported."""
         for sender in self._senders:
             sender.join()
-        self._buffer = memoryview(b"")
+        self._offset, self._filled, self._buffer = self.tell(), 0, memoryview(b"")
         self._sent = queue.SimpleQueue()
         if self._open:
             self._open = False
@@ -82,9 +83,12 @@ class PartWriter:
         else:
             self.abort()
 
-    def _start_next_part(self) -> None:
+    def _check_open(self) -> None:
         if not self._open:
             raise errors.FailedPreconditionError("the file is closed", self.url)
+
+    def _start_next_part(self) -> None:
+        self._check_open()
         try:
             size = self._upload.part_size(self._number + 1)
             limit = max(1, min(self._upload.concurrency, MEMORY_BUDGET // size - 1))

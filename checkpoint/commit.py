@@ -1,0 +1,266 @@
+"""Publishing a save. The index is the one commit point, and data files are create-only.
+
+Until the index is replaced, no file that the old one refers to is touched; before it is, every
+file that the new one refers to is durable. It is replaced only if it is unchanged since the save
+began, so of two racing writers one wins whole.
+
+A back end that can lock and rename gets data files under staging names, which take their usual
+names under the lock. Any other gets them under their final names: ids 0..N-1 on an unused
+prefix, and random ids otherwise, which TensorFlow reads just as well.
+"""
+
+import contextlib
+import logging
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from tffs import errors, parallel, uri
+from tffs.checkpoint import paths
+from tffs.checkpoint.stamp import Stamp, current_stamp
+from tffs.filesystem import Filesystem
+from tffs.ops import Bytes
+from tffs.parts import PartWriter
+from tffs.registry import filesystem_for
+
+MAX_SHARDS = 20_000
+"""Leaves room among the five-digit ids for a save, the one it replaces, and their staging names."""
+OPEN_ENDED_COUNT = 99_999
+"""The count in the names of files that must be named before their number is known."""
+
+_ID_LIMIT = 100_000
+_STAGING_COUNT = 0  # No checkpoint has zero shards, so a staging name is never a live one.
+_random = random.SystemRandom()  # Training scripts seed the global generator alike on every host.
+
+EncodeIndex = Callable[[Sequence[int], int], Bytes]
+"""Builds the index from the id of each data file, in order, and the count in their names."""
+
+
+def is_staging(fs: Filesystem) -> bool:
+    return fs.supports("lock_dir") and fs.capabilities.atomic_rename
+
+
+def data_files(prefix: str, names: Iterable[str] | None = None) -> set[str]:
+    """The URLs of a prefix's data files, referenced or not, from its folder's listing."""
+    directory, name = uri.split(prefix)
+    if names is None:
+        names = _file_names(directory, f"{name}.data-")
+    suffixes = (child[len(name) :] for child in names if child.startswith(name))
+    return {prefix + suffix for suffix in suffixes if paths.DATA_SUFFIX.match(suffix)}
+
+
+def _file_names(directory: str, name_prefix: str) -> list[str]:
+    return [name for name, is_dir in paths.children(directory, name_prefix).items() if not is_dir]
+
+
+def create_directory(fs: Filesystem, directory: str) -> None:
+    """Creates a folder and its parents, durably."""
+    missing = []
+    ancestor = directory
+    while uri.split(ancestor)[0] != ancestor and not fs.exists(ancestor):
+        ancestor = uri.split(ancestor)[0]
+        missing.append(ancestor)
+    if missing:
+        fs.recursively_create_dir(directory)
+    for parent in missing:
+        fs.sync_dir(parent)
+
+
+def delete_quietly(fs: Filesystem, urls: Iterable[str]) -> None:
+    """Tidies up. What stays behind harms nothing, and the next save to the prefix removes it."""
+
+    def delete(url: str) -> None:
+        with contextlib.suppress(errors.TffsError):
+            fs.delete_file(url)
+
+    threads = fs.capabilities.concurrency if fs.capabilities.remote else 1
+    parallel.run([partial(delete, url) for url in urls], threads)
+
+
+@dataclass
+class Transaction:
+    """One attempt to save to a prefix. It can be pickled, and holds no credentials."""
+
+    prefix: str
+    base: Stamp | None
+    """The index when the attempt began."""
+    is_unused: bool
+    taken: set[str]
+    """Names that new files must avoid."""
+    created: list[str] = field(default_factory=list)
+    """Files that are ours to delete if the attempt fails."""
+
+    @classmethod
+    def begin(cls, prefix: str) -> Self:
+        prefix = paths.absolute(prefix)
+        fs, (directory, name) = filesystem_for(prefix), uri.split(prefix)
+        if not fs.capabilities.implicit_directories:
+            create_directory(fs, directory)
+        base = current_stamp(fs, prefix + paths.INDEX_SUFFIX)
+        children = paths.children(directory, name)
+        if base is None and children.get(name):
+            raise paths.names_a_folder(prefix)
+        can_replace = fs.capabilities.atomic_rename or fs.capabilities.atomic_write
+        if base is not None and not (can_replace or fs.supports("put_if_version")):
+            raise errors.FailedPreconditionError(
+                "a checkpoint is here already, and this filesystem declares no atomic way to "
+                "replace it; save to a new prefix, or declare atomic_rename or atomic_write "
+                "with tffs.configure",
+                prefix,
+            )
+        taken = data_files(prefix, children)
+        return cls(prefix, base, base is None and not taken, taken)
+
+    @property
+    def fs(self) -> Filesystem:
+        return filesystem_for(self.prefix)
+
+    @property
+    def _index_url(self) -> str:
+        return self.prefix + paths.INDEX_SUFFIX
+
+    def new_data_file(
+        self, number: int, count: int, size: int | None, ids: range = range(_ID_LIMIT)
+    ) -> PartWriter:
+        """Starts shard `number` of `count`. A random id, where one is needed, comes from `ids`."""
+        if number >= MAX_SHARDS:
+            raise errors.InvalidArgumentError(
+                f"a checkpoint has at most {MAX_SHARDS} shards; raise max_shard_size", self.prefix
+            )
+        if is_staging(self.fs):
+            return self._new_file(_STAGING_COUNT, size, ids)
+        if self.is_unused:
+            return self.fs.new_upload(paths.data_url(self.prefix, number, count), size, True)
+        return self._new_file(count, size, ids)
+
+    def publish(self, files: Sequence[str], count: int, encode: EncodeIndex) -> None:
+        """Commits an index over finished data files, then deletes those that it made obsolete.
+
+        `count` is the one in their names, if those are final. On failure, `created` is deleted,
+        unless the commit may have happened.
+        """
+        fs = self.fs
+        with fs.lock_dir(self._directory) if fs.supports("lock_dir") else contextlib.nullcontext():
+            try:
+                listed = data_files(self.prefix)
+                self._check_unchanged(files, listed)
+                self.taken |= listed
+                if is_staging(fs):
+                    live = self._publish_staged(files, listed, encode)
+                else:
+                    live = list(files)
+                    self._commit_index(encode([_id_of(url) for url in files], count))
+            except BaseException:
+                self.abort()
+                raise
+            delete_quietly(fs, listed.difference(live, files))
+
+    def abort(self) -> None:
+        created, self.created = self.created, []
+        delete_quietly(self.fs, created)
+
+    def conflict(self) -> errors.ConflictError:
+        return errors.ConflictError(
+            "another save to this prefix got there first, and nothing of this one was published; "
+            "save again to overwrite it",
+            self.prefix,
+        )
+
+    @property
+    def _directory(self) -> str:
+        return uri.split(self.prefix)[0]
+
+    def _unused_url(self, count: int, ids: range) -> str:
+        for _ in range(1000):
+            url = paths.data_url(self.prefix, _random.choice(ids), count)
+            if url not in self.taken:
+                self.taken.add(url)
+                return url
+        raise errors.ResourceExhaustedError("too many data files are left over here", self.prefix)
+
+    def _new_file(self, count: int, size: int | None, ids: range = range(_ID_LIMIT)) -> PartWriter:
+        while True:
+            with contextlib.suppress(errors.AlreadyExistsError):
+                return self.fs.new_upload(self._unused_url(count, ids), size, True)
+
+    def _check_unchanged(self, files: Sequence[str], listed: set[str]) -> None:
+        """A winner, or a deletion of the checkpoint, may also have taken our files."""
+        is_changed = current_stamp(self.fs, self._index_url) != self.base
+        if is_changed or not all(url in listed or self.fs.exists(url) for url in files):
+            raise self.conflict()
+
+    def _publish_staged(
+        self, files: Sequence[str], listed: set[str], encode: EncodeIndex
+    ) -> list[str]:
+        """Returns the data files that must stay."""
+        fs, count = self.fs, len(files)
+        usual = [paths.data_url(self.prefix, number, count) for number in range(count)]
+        names = usual
+        if self.base is not None and listed.intersection(usual):  # The old index needs those.
+            names = [self._unused_url(count, range(count, _ID_LIMIT)) for _ in files]
+        for staged, name in zip(files, names, strict=True):
+            self.created.append(name)
+            fs.rename_file(staged, name)
+        self._commit_index(encode([_id_of(url) for url in names], count))
+        if names is usual:
+            return usual
+        try:
+            delete_quietly(fs, listed.intersection(usual))
+            for name, usual_name in zip(names, usual, strict=True):
+                self.created.append(usual_name)
+                fs.link_file(name, usual_name)
+            self._commit_index(encode(range(count), count))
+        except errors.TffsError as error:
+            self.abort()
+            logging.getLogger("tffs").warning("Saved, but with unusual data file names: %s", error)
+            return names + usual
+        delete_quietly(fs, names)
+        return usual
+
+    def _commit_index(self, content: Bytes) -> None:
+        """Empties `created` once the commit has, or may have, happened."""
+        fs, url = self.fs, self._index_url
+        if fs.supports("put_if_version"):
+            version = self.base.version if self.base else None
+            replace = partial(fs.put_if_version, url, content, version)
+        elif fs.capabilities.atomic_rename:
+            with self._new_file(_STAGING_COUNT, len(content)) as draft:
+                draft.write(content)
+            self.created.append(draft.url)
+            replace = partial(fs.rename_file, draft.url, url)
+        else:
+            replace = partial(self._write_index_in_place, content)
+        fs.sync_dir(self._directory)
+        ours, self.created = self.created, []
+        try:
+            replace()
+        except errors.TffsError as error:
+            is_refused = isinstance(error, errors.ConflictError | errors.AlreadyExistsError)
+            landed = self._holds(content)
+            if not landed:
+                # A request that timed out may still arrive.
+                if is_refused or (landed is not None and not fs.capabilities.remote):
+                    self.created = ours
+                raise self.conflict() if is_refused else error
+        fs.sync_dir(self._directory)
+
+    def _write_index_in_place(self, content: Bytes) -> None:
+        with self.fs.new_upload(self._index_url, len(content), self.base is None) as file:
+            file.write(content)
+
+    def _holds(self, content: Bytes) -> bool | None:
+        """Whether the index is this one, whose save id no other has. None if we cannot tell."""
+        try:
+            return self.fs.read_file(self._index_url) == content
+        except errors.NotFoundError:
+            return False
+        except errors.TffsError:
+            return None
+
+
+def _id_of(url: str) -> int:
+    suffix = paths.DATA_SUFFIX.search(url)
+    assert suffix is not None
+    return int(suffix[1])

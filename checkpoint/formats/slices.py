@@ -1,0 +1,57 @@
+"""How a slice is named in a table.
+
+    key     00, name, 00 01, rank, then signed(start) signed(length) for each axis
+    name    with 00 as 00 ff, and ff as ff 00
+    rank    a byte count, then that many big-endian bytes
+    signed  n big-endian two's-complement bytes with the top n bits inverted
+
+An extent without a length means the whole axis, and has length -1 in the key. An explicit
+`0, size` covers the same elements under another key, so keys follow the extents as stored.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tffs.checkpoint.boxes import Box
+from tffs.checkpoint.dtypes import Shape
+from tffs.checkpoint.formats import messages
+from tffs.checkpoint.formats.table import damaged
+
+MAX_SLICED_RANK = 8
+"""TensorFlow aborts when it puts together a tensor of a higher rank."""
+
+_WHOLE_AXIS = -1
+
+
+def slice_key(name: bytes, extents: Box) -> bytes:
+    escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
+    rank = len(extents.shape)
+    numbers = (_signed(number) for extent in zip(*extents, strict=True) for number in extent)
+    return b"".join([b"\0", escaped, b"\0\1", bytes([1, rank] if rank else [0]), *numbers])
+
+
+def _signed(number: int) -> bytes:
+    size = (~number if number < 0 else number).bit_length() // 7 + 1
+    top_bits = ((1 << size) - 1) << 7 * size
+    return (number % (1 << 8 * size) ^ top_bits).to_bytes(size, "big")
+
+
+def decode_slice(name: bytes, shape: Shape, message: Any) -> tuple[bytes, Box]:
+    """The key and the box of a stored `Slice` message."""
+    starts = tuple(extent.start for extent in message.extent)
+    lengths = tuple(e.length if e.HasField("length") else _WHOLE_AXIS for e in message.extent)
+    spelled_out = (size if n == _WHOLE_AXIS else n for n, size in zip(lengths, shape, strict=False))
+    box = Box(starts, tuple(spelled_out))
+    if not box.fits(shape):
+        raise damaged(f"slice {box} does not fit shape {list(shape)}")
+    return slice_key(name, Box(starts, lengths)), box
+
+
+def encode_slices(boxes: Iterable[Box]) -> bytes:
+    """The `slices` field of a sliced tensor's entry."""
+    extras = messages.new("EntryExtras")
+    for box in boxes:
+        extents = extras.slices.add().extent
+        for start, length in zip(*box, strict=True):
+            extents.add(start=start, length=length)
+    return bytes(extras.SerializeToString())

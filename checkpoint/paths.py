@@ -1,0 +1,74 @@
+"""The names of a checkpoint's files."""
+
+import os
+import re
+
+from tffs import errors, uri
+from tffs.ops import FileStatistics
+from tffs.registry import filesystem_for
+
+INDEX_SUFFIX = ".index"
+META_SUFFIX = ".meta"
+DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
+V1_SHARD_SUFFIX = re.compile(r"(?<!\.data)-(?:[0-9]{5}|\?{5})-of-([0-9]{5})\Z")
+
+
+def data_url(prefix: str, shard_id: int, shard_count: int) -> str:
+    return f"{prefix}.data-{shard_id:05d}-of-{shard_count:05d}"
+
+
+def expand(path: uri.PathLike) -> str:
+    """What a user typed, as a URL or a local path, with `~` expanded."""
+    try:
+        url = os.path.expanduser(uri.as_url(path))
+    except TypeError:
+        raise errors.InvalidArgumentError(f"expected a path, not {type(path).__name__}") from None
+    if not url or "\0" in url:
+        raise errors.InvalidArgumentError(f"{url!r} is not a path")
+    return url
+
+
+def absolute(url: str) -> str:
+    """Pins a relative path, so that a change of directory cannot redirect later reads or writes."""
+    return url if uri.parse(url)[0] or os.path.isabs(url) else os.path.join(os.getcwd(), url)
+
+
+def stat(url: str) -> FileStatistics | None:
+    """None if nothing is there, also because a parent is a file. An outage raises."""
+    try:
+        return filesystem_for(url).stat(url)
+    except (errors.NotFoundError, errors.FailedPreconditionError):
+        return None
+
+
+def is_file(url: str) -> bool:
+    statistics = stat(url)
+    return statistics is not None and not statistics.is_directory
+
+
+def children(directory: str, name_prefix: str = "") -> dict[str, bool]:
+    """Whether each child is a directory. Empty if it is missing, or the back end cannot list."""
+    try:
+        return filesystem_for(directory).scan_dir(directory or ".", name_prefix)
+    except (errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError):
+        return {}
+
+
+def destination(path: uri.PathLike) -> str:
+    """The prefix that a path to be written names. Unlike a source, it is never guessed."""
+    prefix = expand(path)
+    is_bucket = filesystem_for(prefix).capabilities.remote and not uri.parse(prefix)[2]
+    if is_bucket or uri.split(prefix)[1] in ("", ".", ".."):
+        raise names_a_folder(prefix)
+    if prefix.endswith(INDEX_SUFFIX) or DATA_SUFFIX.search(prefix):
+        raise errors.InvalidArgumentError(
+            "this names one file of a checkpoint; give the prefix, without the suffix", prefix
+        )
+    return prefix
+
+
+def names_a_folder(prefix: str) -> errors.InvalidArgumentError:
+    example = uri.redact(uri.join(prefix, "model"))
+    return errors.InvalidArgumentError(
+        f"this is a folder; give a prefix, such as {example}", prefix
+    )

@@ -1,0 +1,3 @@
+from tffs.cli import main
+
+main()
