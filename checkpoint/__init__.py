@@ -44,7 +44,12 @@ __all__ = [
     "verify",
 ]
 
-_MODULE_BY_LAZY_NAME = {"Writer": "writer", "save": "writer"}
+_MODULE_BY_LAZY_NAME = {
+    "CheckpointManager": "manager",
+    "Writer": "writer",
+    "load_tree": "tree",
+    "save": "writer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,58 @@
+# Each target sets up what it needs in a virtual environment inside this folder.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
+
+export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-install test-frameworks crash fuzz bench clean
+
+demo: $(VENV)/.runtime
+	$(BIN)/tffs demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs from each of FROM (wheel, sdist, git) outside the checkout, and runs the demo.
+FROM ?= wheel sdist git
+test-install: $(VENV)/.dev
+	bash tests/install.sh $(FROM)
+
+test-frameworks: $(VENV)/.dev
+	$(BIN)/pip install --quiet torch jax
+	$(BIN)/pytest tests/training/frameworks
+
+crash: $(VENV)/.dev
+	$(BIN)/python -m tests.training.crash $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(INSTALL) atheris
+	bash tests/fuzz/run.sh $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+	find tffs -name '*.so' -delete
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.runtime: $(BUILD_INPUTS) | $(BIN)/uv
+	$(INSTALL) --reinstall-package tffs --editable .
+	touch $@
+
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/uv
+	$(INSTALL) --reinstall-package tffs --editable '.[dev]'
+	touch $@ $(VENV)/.runtime
