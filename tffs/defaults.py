@@ -133,7 +133,10 @@ def rename_file(fs: Filesystem, source: str, target: str) -> None:
 
 def may_be_one_file(fs: Filesystem, first: str, second: str) -> bool:
     """False if two names surely differ. Links and case-blind storage give one file many names."""
-    return fs.exists(second) and fs.stat(first) == fs.stat(second)
+    try:
+        return fs.stat(first) == fs.stat(second)
+    except errors.NotFoundError:
+        return False
 
 
 def _move_directory(fs: Filesystem, source: str, target: str) -> None:

@@ -27,14 +27,16 @@ class Offer(NamedTuple):
 def local_offer() -> Offer:
     """What our `file` entry point names. Scanning for it would slow every start by tens of ms."""
     module = "tffs.plugins.local"
-    return Offer("file", f"tffs ({module}:plugin)", lambda: importlib.import_module(module).plugin)
+    return Offer("file", _OWN_DISTRIBUTION, lambda: importlib.import_module(module).plugin)
 
 
 def installed_offers(report: Report) -> Iterator[Offer]:
     """Ours first, then other packages', then libraries'. `report` gets each unreadable source."""
     for owner, entry in _entry_points("tffs.plugins", report):
-        if (owner, entry.name) != (_OWN_DISTRIBUTION, "file"):
-            yield Offer(entry.name, f"{owner} ({entry.value})", entry.load)
+        if owner != _OWN_DISTRIBUTION:
+            yield Offer(entry.name, f"{owner} {entry.dist.version} ({entry.value})", entry.load)
+        elif entry.name != "file":
+            yield Offer(entry.name, owner, entry.load)
     for path in dict.fromkeys(filter(None, os.environ.get("TFFS_PLUGINS", "").split(os.pathsep))):
         try:
             plugins = importlib.import_module("tffs.native").plugins_in(path)

@@ -41,8 +41,8 @@ class TffsError(Exception):
     error_code: ClassVar[Code] = Code.UNKNOWN
 
     def __init__(self, cause: str, path: str | None = None, tensor: str | None = None) -> None:
-        super().__init__(cause)
-        self.cause = cause
+        self.cause = uri.redact(cause)
+        super().__init__(self.cause)
         self.path: str | None = None
         self.tensor: str | None = None
         self.at(path, tensor)
@@ -193,6 +193,6 @@ def translate(error: Exception, path: str | None = None) -> TffsError:
     cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
     if kind is ResourceExhaustedError and getattr(error, "errno", 0) == _errno.ENOSPC:
         cause += "; free some space or write elsewhere"
-    translated = kind(uri.redact(str(cause)), path)
+    translated = kind(str(cause), path)
     translated.__cause__ = error
     return translated

@@ -49,7 +49,7 @@ def get_matching_paths(fs: Filesystem, pattern: str) -> list[str]:
         return [pattern] if pattern and _exists(fs, pattern) else []
     root = pattern[: pattern.rfind("/", 0, special.start()) + 1]
     components = [component for component in pattern[len(root) :].split("/") if component]
-    matches = [root]
+    matches = [root or "./"]  # As TensorFlow spells it.
     for depth, component in enumerate(components):
         directories_only = depth + 1 < len(components)
         directories, matches = matches, []

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from tffs import discovery, errors, uri, validation
 from tffs.discovery import Offer
-from tffs.filesystem import Filesystem
-from tffs.ops import Capabilities, Plugin
+from tffs.filesystem import COMMON_OPTIONS, Filesystem
+from tffs.ops import Plugin
 
 
 class LoadError(NamedTuple):
@@ -97,7 +97,8 @@ def configure(scheme: str, **options: Any) -> None:
 
 def schemes() -> list[str]:
     """The schemes that are registered or installed. It imports no Python plugin."""
-    _discover()
+    if not _discovered:
+        _discover()
     return sorted(_offers)
 
 
@@ -126,7 +127,7 @@ def record_load_error(error: BaseException, origin: str, scheme: str | None = No
     if isinstance(error, errors.TffsError):
         kept = type(error)(error.cause)
     else:
-        kept = errors.FailedPreconditionError(uri.redact(f"{type(error).__name__}: {error}"))
+        kept = errors.FailedPreconditionError(f"{type(error).__name__}: {error}")
     kept.__cause__ = error
     scheme = None if scheme is None else scheme.lower() or "file"
     _load_errors[scheme, origin] = kept
@@ -223,7 +224,7 @@ def _check_option_names(found: Registration, names: Iterable[str]) -> None:
         return
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
-    known = [*parameters, *Capabilities.__dataclass_fields__]
+    known = [*parameters, *COMMON_OPTIONS]
     if unknown := [name for name in names if name not in known]:
         raise errors.InvalidArgumentError(
             f"{found.scheme}:// has no option {unknown[0]!r}; it has {', '.join(known)}"

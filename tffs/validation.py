@@ -28,7 +28,7 @@ def scheme_name(scheme: str) -> str:
     """The registry's spelling of a scheme. The empty one means local paths."""
     if scheme and not uri.SCHEME.fullmatch(scheme):
         raise errors.InvalidArgumentError(
-            f"{uri.redact(scheme)!r} is not a scheme: start with a letter, go on with letters, "
+            f"{scheme!r} is not a scheme: start with a letter, go on with letters, "
             "digits and +._-, and leave out the ://"
         )
     return scheme.lower() or "file"
@@ -57,7 +57,7 @@ def check(scheme: str, plugin: Plugin) -> None:
             f"the {scheme}:// plugin has another API version ({', '.join(other)}) than tffs "
             f"({API_VERSION}); only the slots that both know are used",
             PluginWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
 
 

@@ -81,7 +81,7 @@ class ContentTests(ConformanceBase):
     def test_an_empty_file_reads_as_empty(self, fs: Filesystem, url: str) -> None:
         self.seed(url, b"")
         with fs.new_random_access_file(url) as file:
-            assert (file.size, file.read(0, 10)) == (0, b"")
+            assert (file.size, bytes(file.read(0, 10))) == (0, b"")
         assert not fs.is_directory(url)
 
     def test_a_read_stays_inside_its_buffer(self, fs: Filesystem, url: str) -> None:
@@ -108,7 +108,7 @@ class ContentTests(ConformanceBase):
             self.seed(url, data)
             assert fs.stat(url).length == len(data)
             with fs.new_random_access_file(url) as file:
-                assert file.read(0, 100) == data
+                assert bytes(file.read(0, 100)) == data
 
     def test_a_memory_region_shows_the_file(self, fs: Filesystem, url: str) -> None:
         self.require(fs, "new_read_only_memory_region_from_file")

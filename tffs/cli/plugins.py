@@ -1,0 +1,88 @@
+"""`tffs plugins`: which plugin serves each scheme, and which did not load."""
+
+import contextlib
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+from tffs import discovery, errors, registry, validation
+
+
+@click.command("plugins")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every filled slot.")
+def command(as_json: bool) -> None:
+    """List the schemes, their plugins, and any plugin that did not load.
+
+    It imports each plugin but contacts no storage. The exit status is 1 if one did not load.
+    """
+    report = _report()
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    if report["load_errors"]:
+        raise SystemExit(1)
+
+
+def _report() -> dict[str, Any]:
+    entries = []
+    for scheme in registry.schemes():
+        with contextlib.suppress(errors.TffsError):  # The registry has recorded it.
+            entries.append(_describe(registry.registration(scheme)))
+    adapted = set(discovery.adapted_schemes()) - set(registry.schemes())
+    failures = [
+        {"scheme": scheme, "origin": origin, "error": error.cause}
+        for scheme, origin, error in registry.load_errors()
+    ]
+    return {"schemes": entries, "fsspec_schemes": sorted(adapted), "load_errors": failures}
+
+
+def _describe(found: registry.Registration) -> dict[str, Any]:
+    tables = {
+        name: {"abi": table.abi, "api": table.api, "slots": list(table.filled_slots())}
+        for name, table in validation.tables(found.plugin).items()
+    }
+    return {
+        "scheme": found.scheme,
+        "origin": found.origin,
+        "tables": tables,
+        "capabilities": dataclasses.asdict(found.plugin.capabilities),
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    headings = "scheme", "origin", "ABI/API", "capabilities"
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
+    for entry in report["schemes"]:
+        versions = {f"{t['abi']}/{t['api']}" for t in entry["tables"].values()}
+        table.add_row(
+            entry["scheme"], entry["origin"], " ".join(sorted(versions)), " ".join(_features(entry))
+        )
+    Console(markup=False, emoji=False, highlight=False).print(table)
+    click.echo(f"\nThrough fsspec, given its packages: {', '.join(report['fsspec_schemes'])}")
+    for failure in report["load_errors"]:
+        subject = f"{failure['scheme']}:// from " if failure["scheme"] else ""
+        click.echo(f"\nNot loaded: {subject}{failure['origin']}\n  {failure['error']}")
+
+
+_FEATURE_BY_SLOT = {
+    "new_random_access_file": "read",
+    "new_writable_file": "write",
+    "new_appendable_file": "append",
+    "get_children": "list",
+    "new_read_only_memory_region_from_file": "mmap",
+    "new_upload": "parallel_upload",
+    "put_if_version": "conditional_write",
+    "lock_dir": "lock",
+}
+
+
+def _features(entry: dict[str, Any]) -> list[str]:
+    slots = {slot for table in entry["tables"].values() for slot in table["slots"]}
+    declared = [name for name, value in entry["capabilities"].items() if value is True]
+    return [feature for slot, feature in _FEATURE_BY_SLOT.items() if slot in slots] + declared

@@ -1,0 +1,268 @@
+"""`tffs.open`: Python's `io` objects over any filesystem."""
+
+import contextlib
+import io
+import operator
+import re
+import warnings
+import weakref
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+from tffs import errors, transfer, uri
+from tffs.files import WritableFile
+from tffs.filesystem import Filesystem
+from tffs.registry import filesystem_for
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer, WriteableBuffer
+
+BUFFER_SIZE = 64 << 10
+
+_T = TypeVar("_T")
+_MODE = re.compile(r"(?=[^rwax]*[rwax][^rwax]*$)(?!.*[bt].*[bt])(?!.*\+.*\+)[rwaxbt+]+")
+
+
+def open(
+    url: uri.PathLike,
+    mode: str = "r",
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+) -> IO[Any]:
+    """Like the built-in `open`, for any URL. Text is UTF-8 unless `encoding` says otherwise.
+
+    Where files appear whole, as on object stores, only `close` publishes: after an exception in
+    `with`, or if the file is dropped, the old content stays.
+    """
+    _check_mode(mode, text_options=(encoding, errors, newline))
+    if "b" in mode:
+        return open_binary(named_url(url), mode.replace("b", ""))  # type: ignore[no-any-return]
+    text_options: dict[str, Any] = {"errors": errors, "newline": newline}
+    io.TextIOWrapper(io.BytesIO(), encoding or "utf-8", **text_options)  # Fail before truncating.
+    binary = open_binary(named_url(url), mode.replace("t", ""))
+    text: io.TextIOWrapper
+    if isinstance(binary, _Writer):
+        text = finish_in_time(_TextWriter(binary, encoding or "utf-8", **text_options), binary)
+    else:
+        text = io.TextIOWrapper(binary, encoding or "utf-8", **text_options)
+    text.mode = mode  # type: ignore[misc]
+    return text
+
+
+def named_url(path: uri.PathLike) -> str:
+    """To the filesystems an empty path is the working directory; from a user it is a mistake."""
+    url = path if type(path) is str else uri.as_url(path)
+    if not url:
+        raise errors.NotFoundError("the path is empty")
+    return url
+
+
+def open_binary(url: str, mode: str) -> Any:
+    """A buffered stream, for a mode without `b`."""
+    fs = filesystem_for(url)
+    if fs.supports("open_raw"):
+        kind: Any = io.BufferedReader if mode == "r" else io.BufferedWriter
+        return (io.BufferedRandom if "+" in mode else kind)(fs.open_raw(url, mode), BUFFER_SIZE)
+    if mode == "r":
+        return io.BufferedReader(_RawReader(fs, url), BUFFER_SIZE)
+    if "+" in mode:
+        raise errors.UnimplementedError(f"{fs.scheme}:// files cannot be updated in place", url)
+    raw = _RawWriter(fs, url, mode)
+    return finish_in_time(_Writer(raw, BUFFER_SIZE), raw)
+
+
+def finish_in_time(outer: _T, inner: object) -> _T:
+    """Has `outer.__del__` run while `inner` still works: in a reference cycle, and at exit too."""
+    weakref.finalize(outer, _finish, weakref.ref(outer), inner)
+    return outer
+
+
+def _finish(reference: "weakref.ref[Any]", _inner: object) -> None:
+    if (outer := reference()) is not None:
+        outer.__del__()
+
+
+def _check_mode(mode: str, text_options: tuple[str | None, ...]) -> None:
+    if not _MODE.fullmatch(mode):
+        raise errors.InvalidArgumentError(
+            f"invalid mode {mode!r}: use r, w, a or x, and optionally + and one of b and t"
+        )
+    if "b" in mode and any(option is not None for option in text_options):
+        raise errors.InvalidArgumentError("a binary mode takes no encoding, errors or newline")
+
+
+class _RawReader(io.RawIOBase):
+    mode = "rb"
+
+    def __init__(self, fs: Filesystem, url: str) -> None:
+        self.name = uri.redact(url)
+        self._fs = fs
+        self._may_grow = not (fs.capabilities.atomic_write or fs.capabilities.remote)
+        self._position = 0
+        self._file = fs.new_random_access_file(url)
+        self._size = self._file.size  # Opening may be lazy; this reports a missing file now.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END and self._may_grow and self._file.read(self._size, 1):
+            self._size = max(self._size, self._fs.stat(self._file.url).length)
+        starts = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        if whence not in starts:
+            raise errors.InvalidArgumentError(f"whence is {whence}, not 0, 1 or 2", self.name)
+        position = starts[whence] + operator.index(offset)
+        if position < 0:  # An OSError, as on a disk: zipfile relies on that for short files.
+            raise errors.FailedPreconditionError("cannot seek before the start", self.name)
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer).cast("B")
+        count = min(len(view), self._size - self._position)
+        if count > self._fs.capabilities.request_size:
+            transfer.read_exactly(self._fs, self._file, self._position, view[:count])
+        else:
+            count = self._file.read_into(self._position, view)
+        self._position += count
+        if count:
+            self._size = max(self._size, self._position)
+        return count
+
+    def readall(self) -> bytes:
+        # BytesIO lends its bytes for filling and then hands them over without a copy.
+        known = io.BytesIO(bytes(max(0, self._size - self._position)))
+        with known.getbuffer() as view:
+            count = self.readinto(view) if view else 0
+        known.truncate(count)
+        return known.getvalue() + (super().readall() if self._may_grow else b"")
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_file"):
+            self._file.close()
+
+
+class _RawWriter(io.RawIOBase):
+    """Once it has `failed`, it never calls the plugin's `flush` or `close`, which may publish."""
+
+    def __init__(self, fs: Filesystem, url: str, mode: str) -> None:
+        self.failed = True  # Until the file is open.
+        self._error: BaseException | None = None
+        self.name = uri.redact(url)
+        self.mode = mode + "b"
+        self.appears_whole = fs.capabilities.atomic_write or mode == "x"
+        self._file: WritableFile | _NewFile
+        if mode == "x":
+            self._file = _NewFile(fs, url)
+        else:
+            self._file = (fs.new_appendable_file if mode == "a" else fs.new_writable_file)(url)
+        self._position = _end_of(fs, self._file, url) if mode == "a" else 0
+        self.failed = False
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: "ReadableBuffer") -> int:
+        view = memoryview(data)
+        if not (self._error or (self.failed and self.appears_whole)):
+            self._guarded(self._file.append, view)
+        self._position += view.nbytes
+        return view.nbytes
+
+    def flush_to_storage(self) -> None:
+        self._report_earlier_failure()
+        if not self.failed:
+            self._guarded(self._file.flush)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        super().close()
+        if hasattr(self, "_file"):
+            (self._file.abandon if self.failed or self._error else self._file.close)()
+            self._report_earlier_failure()
+
+    def _guarded(self, operation: Any, *arguments: object) -> None:
+        try:
+            operation(*arguments)
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def _report_earlier_failure(self) -> None:
+        if self._error and not self.failed:
+            raise self._error
+
+
+def _end_of(fs: Filesystem, file: Any, url: str) -> int:
+    with contextlib.suppress(errors.UnimplementedError):
+        return int(file.tell())
+    return fs.get_file_size(url) if fs.exists(url) else 0
+
+
+class _NewFile:
+    """An exclusive upload in the shape of a writable file."""
+
+    def __init__(self, fs: Filesystem, url: str) -> None:
+        if fs.exists(url):  # The upload itself may not notice until it is complete.
+            raise errors.AlreadyExistsError("the file exists", url)
+        upload = fs.new_upload(url, exclusive=True)
+        self.append, self.close, self.abandon = upload.write, upload.commit, upload.abort
+
+    def flush(self) -> None:
+        """An upload shows nothing before it is complete."""
+
+
+class _PublishedByClose:
+    """What both writers do on the ways out that bypass a plain `close`."""
+
+    closed: Any
+    close: Any
+
+    @property
+    def _raw_writer(self) -> _RawWriter:
+        raw: _RawWriter = getattr(self, "buffer", self).raw  # type: ignore[union-attr]
+        return raw
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None:
+            self._raw_writer.failed = True
+        self.close()
+
+    def __del__(self) -> None:
+        try:
+            if self.closed:
+                return
+        except ValueError:  # Detached.
+            return
+        raw = self._raw_writer
+        raw.failed = dropped = raw.failed or raw.appears_whole
+        self.close()
+        if dropped:
+            message = f"{raw.name} was never closed, so nothing was written to it; use `with`"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class _Writer(_PublishedByClose, io.BufferedWriter):
+    def flush(self) -> None:
+        super().flush()
+        self._raw_writer.flush_to_storage()
+
+
+class _TextWriter(_PublishedByClose, io.TextIOWrapper):
+    def __init__(self, binary: Any, encoding: str, **options: Any) -> None:
+        # Only over a seekable stream does the base class offer `tell`, and put a byte order mark
+        # at the start of the file and nowhere else. It asks once.
+        binary.seekable = lambda: True
+        super().__init__(binary, encoding, **options)
+        del binary.seekable
