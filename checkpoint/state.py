@@ -4,6 +4,7 @@ from typing import Any
 
 from tffs import errors
 from tffs.checkpoint.formats import identify, messages
+from tffs.files import RandomAccessFile
 from tffs.registry import filesystem_for
 
 STATE_FILE_NAME = "checkpoint"
@@ -16,8 +17,12 @@ CheckpointState = Any
 def read_state(url: str) -> CheckpointState:
     """The state as written, with its paths untouched."""
     with filesystem_for(url).new_random_access_file(url) as file:
-        is_small = file.size <= MAX_STATE_SIZE
-        content = file.read(0, file.size if is_small else identify.HEAD_SIZE, bulk=True)
+        return read_open_state(file)
+
+
+def read_open_state(file: RandomAccessFile) -> CheckpointState:
+    is_small = file.size <= MAX_STATE_SIZE
+    content = file.read(0, file.size if is_small else identify.HEAD_SIZE, bulk=True)
     try:
         if not is_small:
             raise errors.DataLossError(f"it exceeds the limit of {MAX_STATE_SIZE >> 20} MiB")
@@ -25,7 +30,7 @@ def read_state(url: str) -> CheckpointState:
     except errors.DataLossError as error:
         kind = identify.recognise(content[: identify.HEAD_SIZE])
         cause = f"it is {kind}" if kind else f"{error.cause}; mend or delete it"
-        raise errors.DataLossError(f"not a checkpoint state file: {cause}", url) from None
+        raise errors.DataLossError(f"not a checkpoint state file: {cause}", file.url) from None
 
 
 def parse_state(content: bytes | bytearray) -> CheckpointState:
