@@ -48,6 +48,13 @@ _MODULE_BY_LAZY_NAME = {
     "CheckpointManager": "manager",
     "Writer": "writer",
     "load_tree": "tree",
+    "flatten_tree": "tree",
+    "save_async": "background",
+    "ShardedSave": "ranks",
+    "Receipt": "ranks",
+    "load_dask": "dask_arrays",
+    "delete_checkpoint": "folder",
+    "list_checkpoints": "catalog",
     "save": "writer",
 }
 

@@ -136,6 +136,10 @@ class BundleStore(Store):
                 arrays[number] = array
         return dict(zip(names, arrays.tolist(), strict=True))
 
+    def read_one_plain(self, name: str) -> Array | None:
+        row = self._rows[name]
+        return self._data.read_small_array(row) if self._is_plain[row] else None
+
     def verify_plain(self, report: Report) -> list[str]:
         rows = self._listed_rows
         is_small = self._index.entries["size"][rows] <= self._data.small_size

@@ -43,13 +43,16 @@ class BundleData:
         # Without checksums, only the index can show that a data file is from a later save.
         self._after_opening: Callable[[], None] = (lambda: None) if verify else check_current
         self._files = OpenFiles(fs, self._after_opening)
+        self._urls: dict[int, str] = {}
         self._shard_sizes: dict[int, int] = {}
         self._chunks: dict[int, Chunks | None] = {}  # By row.
         self._threads = fs.capabilities.concurrency
         self.small_size = fs.capabilities.request_size // 4
 
     def url(self, shard: int) -> str:
-        return paths.data_url(self._prefix, shard, self._index.shard_count)
+        if shard not in self._urls:
+            self._urls[shard] = paths.data_url(self._prefix, shard, self._index.shard_count)
+        return self._urls[shard]
 
     def close(self) -> None:
         self._files.close()
@@ -68,6 +71,20 @@ class BundleData:
             else:
                 sound.append(piece)
         return sound
+
+    def read_small_array(self, row: int) -> Array | None:
+        """One plain tensor, through the block cache, since its neighbours tend to come next.
+
+        None if it is large, or has a fault for the planned read to describe.
+        """
+        entry = self._index.entry(row)
+        is_stored = entry.offset + entry.size <= self._shard_sizes.get(entry.shard, -1)
+        if entry.size > self.small_size or not is_stored:
+            return None
+        payload = self._file(entry.shard).read(entry.offset, entry.size)
+        if len(payload) < entry.size or (self._verify and crc(payload) != entry.checksum):
+            return None
+        return _array_over(self._index.shape(row), dtypes.from_enum(entry.dtype).dtype, payload)
 
     def read_small_arrays(self, rows: Array) -> Array:
         """An object array of plain tensors. Each owns its bytes, so none keeps another alive."""

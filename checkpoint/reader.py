@@ -84,7 +84,10 @@ class CheckpointReader:
 
     def get_tensor(self, name: Name, dtype: Any = None) -> Any:
         """As in TensorFlow: an array, but a NumPy scalar or `bytes` for rank 0."""
-        array = self._read(self._known(name), None, dtype)
+        known = self._known(name)
+        array = self._guarded(self._store.read_one_plain, known) if dtype is None else None
+        if array is None:
+            array = self._read(known, None, dtype)
         return array if array.ndim else array[()]
 
     def get_tensors(
@@ -95,7 +98,7 @@ class CheckpointReader:
             names = [names]
         known = None if names is None else [self._known(name) for name in names]
         target = None if dtype is None else dtypes.as_dtype(dtype)
-        return self._guarded(lambda: self._read_many(known, target, mmap))
+        return self._guarded(self._read_many, known, target, mmap)
 
     def get_slice(self, name: Name, dtype: Any = None) -> "TensorSlicer":
         """An object that takes NumPy's basic indexing, and reads only what that needs."""
@@ -197,12 +200,12 @@ class CheckpointReader:
             return f"not found; did you mean {' or '.join(map(repr, likely))}?"
         return "not found; `tffs inspect` lists the names"
 
-    def _guarded(self, read: Callable[[], _Result]) -> _Result:
+    def _guarded(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
         """Tells an overwrite from damage, and gives every error a file."""
         if self._is_closed:
             raise errors.FailedPreconditionError("the reader is closed", self.prefix)
         try:
-            return read()
+            return read(*arguments)
         except (errors.DataLossError, errors.NotFoundError) as error:
             self._store.check_current()
             raise error.at(self._store.url)

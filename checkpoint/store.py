@@ -124,6 +124,10 @@ class Store(ABC):
         """
         return dict.fromkeys(self.names if names is None else names)
 
+    def read_one_plain(self, name: str) -> Array | None:
+        """A sound tensor that the format has a shortcut for, or None."""
+        return None
+
     def verify_plain(self, report: Report) -> list[str]:
         """Verifies the tensors that the format has a shortcut for, and returns the others."""
         return self.names

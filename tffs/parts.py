@@ -68,7 +68,7 @@ class PartWriter:
         for sender in self._senders:
             sender.join()
         self._offset, self._filled, self._buffer = self.tell(), 0, memoryview(b"")
-        self._sent = queue.SimpleQueue()
+        self._in_flight, self._sent = 0, queue.SimpleQueue()
         if self._open:
             self._open = False
             with contextlib.suppress(Exception):

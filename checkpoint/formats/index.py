@@ -79,10 +79,11 @@ class Index:
         return dict(zip(self.keys, range(len(self.keys)), strict=True))
 
     def entry(self, row: int) -> Entry:
-        return Entry(*self.entries.item(row))
+        return Entry._make(self.entries.item(row))
 
     def shape(self, row: int) -> Shape:
-        return tuple(self._dims[self._dim_bounds[row] : self._dim_bounds[row + 1]])
+        bound = self._dim_bounds.item
+        return tuple(self._dims[bound(row) : bound(row + 1)])
 
     def shapes(self, rows: Array) -> list[list[int]]:
         dims, bounds = self._dims, self._dim_bounds

@@ -33,7 +33,7 @@ _SCHEMA = {
     "ObjectGraph": "repeated Node nodes 1",
     "Node": """repeated Child children 1; repeated Attribute attributes 2;
         repeated SlotVariable slot_variables 3; RegisteredSaver registered_saver 4;
-        BoolValue has_checkpoint_values 5""",
+        BoolValue has_checkpoint_values 5; string python_type 50001""",
     "Child": "int32 node_id 1; string local_name 2",
     "Attribute": "string name 1; string full_name 2; string checkpoint_key 3",
     "SlotVariable": """int32 original_variable_node_id 1; string slot_name 2;
