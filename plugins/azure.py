@@ -21,6 +21,7 @@ from tffs.plugins.store import (
     Head,
     Key,
     Page,
+    Store,
     Write,
     missing_extra,
     with_fsspec_config,
@@ -106,7 +107,7 @@ def _translate(error: Exception, container: str, endpoint: str) -> errors.TffsEr
     if status >= 300:
         return replies.error_for_status(status, code)
     if isinstance(error, exceptions.AzureError):
-        return replies.error_for_failure(error, endpoint)
+        return replies.error_for_failure(error.inner_exception or error, endpoint)
     return errors.translate(error)
 
 
@@ -122,10 +123,11 @@ class _Sink:
         return len(data)
 
 
-class _AzureStore:
+class _AzureStore(Store):
     option_names = (*_FROM_ENVIRONMENT, "account_host", "credential")
     max_parts = 50_000
     parts_in_flight = 8  # The SDK takes its own copy of each.
+    has_folder_objects = True
 
     def __init__(self, options: dict[str, Any], timeout: float) -> None:
         self._settings = _settings(options)
@@ -195,10 +197,19 @@ class _AzureStore:
         return Head(statistics, found.metadata.get(WRITE_ID))
 
     def read(self, key: Key, version: str, offset: int, buffer: memoryview) -> None:
+        def check_range(exchange: Any) -> None:
+            reply = exchange.http_response
+            if reply.status_code < 300:
+                replies.check_range(reply.status_code, reply.headers, offset, len(buffer))
+
         sink = _Sink(buffer)
         with self.blob(key) as blob:
             download = blob.download_blob(
-                offset, len(buffer), decompress=False, **_condition(version)
+                offset,
+                len(buffer),
+                decompress=False,
+                raw_response_hook=check_range,
+                **_condition(version),
             )
             download.readinto(sink)
         if sink.rest:

@@ -96,7 +96,7 @@ def _plugin(fs: Any, init: Callable[..., Any]) -> Plugin:
     from fsspec import AbstractFileSystem
     from fsspec.implementations.chained import ChainedFileSystem
 
-    kind = fs if isinstance(fs, type) else type(fs)
+    kind: Any = fs if isinstance(fs, type) else type(fs)
     facts = {} if _is_local(fs) else REMOTE
     in_memory = "memory" in protocols_of(fs)
     plugin = Plugin.from_classes(Adapter, Reader, Writer, implicit_directories=in_memory, **facts)

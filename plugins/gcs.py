@@ -24,6 +24,7 @@ from tffs.plugins.store import (
     Head,
     Key,
     Page,
+    Store,
     Write,
     missing_extra,
     with_fsspec_config,
@@ -67,10 +68,11 @@ def _find_credentials(project: str, token: Any) -> Any:
         return None
 
 
-class _GcsStore:
+class _GcsStore(Store):
     option_names = ("anon", "endpoint_url", "project", "requester_pays", "token")
     max_parts = 1 << 19  # A session has no limit of its own; this many make the largest object.
     parts_in_flight = 1
+    has_folder_objects = False
 
     def __init__(self, options: dict[str, Any], timeout: float) -> None:
         options = with_fsspec_config(options, "gcs", "gs")

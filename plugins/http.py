@@ -94,7 +94,9 @@ class HttpFilesystem:
                 raise errors.ConflictError("the file changed")
             replies.receive_range(reply, offset, buffer, url)
 
-        return PinnedReader(_statistics(first, length), functools.partial(retry, fetch))
+        return PinnedReader(
+            _statistics(first, length), lambda offset, buffer: retry(fetch, offset, buffer)
+        )
 
     def stat_open_file(self, file: PinnedReader) -> FileStatistics:
         return file.statistics

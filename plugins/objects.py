@@ -270,14 +270,21 @@ class ObjectFilesystem:
 
     def _refuse_directory(self, path: str) -> None:
         """An object with a directory's name would hide all that is in it."""
-        _file_key(path)
-        if self._has_children(path):
+        key = _file_key(path)
+        if self._has_children(path) or self._is_folder_object(key):
             raise errors.FailedPreconditionError("it is a directory")
 
-    def _list(self, prefix: Key, *, delimited: bool, page_size: int = _PAGE_SIZE) -> Iterator[str]:
+    def _is_folder_object(self, key: Key) -> bool:
+        if self.store_class.has_folder_objects:
+            with contextlib.suppress(errors.NotFoundError, errors.PermissionDeniedError):
+                return self._retry(self._store.head, key).statistics.is_directory
+        return False
+
+    def _list(self, prefix: Key, *, delimited: bool, page_size: int = 0) -> Iterator[str]:
         token = None
         while True:
-            names, token = self._retry(self._store.list_page, prefix, delimited, page_size, token)
+            limit = page_size or _PAGE_SIZE
+            names, token = self._retry(self._store.list_page, prefix, delimited, limit, token)
             yield from names
             if not token:
                 return

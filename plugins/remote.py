@@ -1,4 +1,4 @@
-"""What remote plugins share: request sizes, pinned ranged reads, and clients that survive a fork."""
+"""What remote plugins share: request sizes, pinned ranged reads, and fork-safe clients."""
 
 import functools
 import os

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import http.client
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tffs import errors, uri
@@ -60,13 +60,13 @@ def error_for_status(status: int, detail: str = "") -> errors.TffsError:
 
 
 def error_for_failure(failure: BaseException, endpoint: str) -> errors.TffsError:
-    """For a request that got no whole reply. Only the root cause is quoted: it holds no URL."""
+    """For a request that got no whole reply. Only the root cause is quoted, without any query."""
     import ssl
 
     from urllib3.exceptions import ConnectTimeoutError, ProxyError
 
     causes = list(_causes(failure))
-    root = uri.redact(str(causes[-1]) or type(causes[-1]).__name__)
+    root = uri.redact(str(causes[-1]).partition("?")[0] or type(causes[-1]).__name__)
     scheme, host, _ = uri.parse(endpoint)
     origin = f"{scheme}://{host.rpartition('@')[2].partition('?')[0]}"
     for cause in causes:
@@ -89,16 +89,20 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
+def check_range(status: int, headers: Mapping[str, str], offset: int, size: int) -> None:
+    if status == 206:
+        sent = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+        is_exact = bool(sent and (int(sent[1]), int(sent[2]) + 1) == (offset, offset + size))
+    else:
+        is_exact = offset == 0 and headers.get("Content-Length") == str(size)
+    if not is_exact:
+        raise errors.DataLossError("the server sent another range than was asked for")
+
+
 def receive_range(reply: BaseHTTPResponse, offset: int, buffer: memoryview, endpoint: str) -> None:
     """Fills the buffer from the reply to a ranged GET, or raises."""
     try:
-        if reply.status == 206:
-            sent = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
-            is_exact = sent and (int(sent[1]), int(sent[2]) + 1) == (offset, offset + len(buffer))
-        else:
-            is_exact = offset == 0 and reply.headers.get("Content-Length") == str(len(buffer))
-        if not is_exact:
-            raise errors.DataLossError("the server sent another range than was asked for")
+        check_range(reply.status, reply.headers, offset, len(buffer))
         # urllib3's own `readinto` copies twice; the reply that it wraps reads straight in.
         source: Any = getattr(reply, "_fp", reply)
         try:

@@ -17,7 +17,7 @@ from tffs.plugins import replies
 from tffs.plugins.objects import ObjectFilesystem
 from tffs.plugins.remote import CONCURRENCY
 from tffs.plugins.retry import Retry
-from tffs.plugins.store import ABSENT, WRITE_ID, Head, Key, Page, Write
+from tffs.plugins.store import ABSENT, WRITE_ID, Head, Key, Page, Store, Write
 from tffs.plugins.uploads import PartSizes, publish
 
 _COPY_PART_SIZE = 128 << 20
@@ -145,7 +145,7 @@ def _condition(write: Write) -> dict[str, str]:
     return {"IfNoneMatch": "*"} if write.replaces == ABSENT else {"IfMatch": write.replaces}
 
 
-class _S3Store:
+class _S3Store(Store):
     option_names = (
         "anon",
         "client_kwargs",
@@ -164,6 +164,7 @@ class _S3Store:
     )
     max_parts = 10_000
     parts_in_flight = 16
+    has_folder_objects = False
 
     def __init__(self, options: dict[str, Any], timeout: float) -> None:
         from s3fs import S3FileSystem
@@ -256,8 +257,10 @@ class _S3Store:
         multipart = retry(self._start, write)
         try:
             spans = [f"bytes={at}-{min(at + step, size) - 1}" for at in range(0, size, step)]
-            copy_part = functools.partial(retry, multipart.copy_part)
-            parts = [functools.partial(copy_part, *part, origin) for part in enumerate(spans)]
+            parts = [
+                functools.partial(retry, multipart.copy_part, number, span, origin)
+                for number, span in enumerate(spans)
+            ]
             parallel.run(parts, CONCURRENCY)
             publish(self, retry, write, multipart.complete)
         except BaseException:

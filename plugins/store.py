@@ -61,6 +61,8 @@ class Store(Protocol):
     option_names: ClassVar[Collection[str]]
     max_parts: ClassVar[int]
     parts_in_flight: ClassVar[int]
+    has_folder_objects: ClassVar[bool]
+    """Whether `head` can find a directory under its own name, without the slash."""
 
     def __init__(self, options: dict[str, Any], timeout: float) -> None: ...
 

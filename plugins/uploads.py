@@ -35,6 +35,13 @@ def publish(store: Store, retry: Retry, write: Write, request: Callable[[], None
         except (errors.ConflictError, errors.NotFoundError):  # A finished upload is not found.
             if not (may_have_landed and _has_landed(store, write)):
                 raise
+        except errors.UnimplementedError as error:
+            if write.replaces is None:
+                raise
+            raise errors.UnimplementedError(
+                f"{error.cause}; if the store has no conditional writes, and writers never race, "
+                "pass conditional_writes=False to tffs.configure"
+            ) from None
 
     retry(attempt)
 

@@ -55,6 +55,7 @@ class Settings:
             elif is_on and os.environ.get(variable):
                 values[field] = _amount(variable, os.environ[variable], unit)
         sizes = {name: int(value) for name, value in values.items() if name != "max_staleness"}
+        sizes.setdefault("max_bytes", max(cls.max_bytes, 2 * sizes.get("block_size", 0)))
         return cls(**values | sizes)
 
     @property

@@ -199,7 +199,9 @@ class Filesystem:
     def _open_writable(self, slot: str, url: str) -> WritableFile:
         handle = self._open(slot, url, self.plugin.writable_file)
         self._drop_blocks(url)
-        return WritableFile(handle, self.cache and functools.partial(self._drop_blocks, url))
+        return WritableFile(
+            handle, functools.partial(self._drop_blocks, url) if self.cache else None
+        )
 
     def _open(self, slot: str, url: str, table: OpTable | None) -> Handle:
         value = self._call(slot, url)

@@ -44,7 +44,12 @@ class TestHttp(FilesystemConformance):
     ranges = True
 
     @pytest.fixture
-    def root(self, tmp_path):
+    def root(self, request, tmp_path):
+        name = request.node.name
+        if name.endswith("-directory]") or name.startswith(("test_stat_tells", "test_a_prefix_of")):
+            pytest.skip("HTTP has no directories")
+        if name.startswith("test_names_are_literal") and set(name) & set("?%"):
+            pytest.skip("? and % have their usual meaning in a web address")
         with WebServer(tmp_path, self.ranges) as self.server:
             yield self.server.endpoint
 

@@ -11,6 +11,12 @@ from tests.servers import azure, gcs, s3
 from tests.servers.process import ServerMissingError
 from tests.servers.proxy import Proxy
 
+# Until a server starts, its scheme leads to a closed port and looks for no credentials.
+os.environ.update(
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:1",
+    AZURE_STORAGE_CONNECTION_STRING=azure.connection_string("http://127.0.0.1:1"),
+)
+
 
 def pytest_report_header():
     return "S3 server: " + ("MinIO" if s3.has_minio() else "moto, because no `minio` is on PATH")

@@ -28,6 +28,8 @@ class GcsServer(Proxy):
             if not self._meets_precondition(request):
                 return Reply(412, b'{"error": {"message": "Precondition Failed"}}')
             reply = super().answer(request)
+            # Where it has no bytes yet the service sends no range, but the emulator this one.
+            reply.headers = [pair for pair in reply.headers if pair != ("Range", "bytes=0-0")]
             if session and reply.status == 200:
                 self._finished_sessions[session] = reply
             return reply
@@ -58,7 +60,11 @@ class GcsServer(Proxy):
     def put(self, url, data):
         bucket, _, name = url.removeprefix("gs://").partition("/")
         target = f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(name, safe='')}"
-        assert self._call("POST", target, data).status == 200
+        kind = "application/octet-stream"
+        if not data:  # The emulator fails on an empty media upload.
+            target, kind = target.replace("=media", "=multipart"), "multipart/related; boundary=b"
+            data = b"--b\r\n\r\n{}\r\n--b\r\n\r\n\r\n--b--"
+        assert self._call("POST", target, data, kind).status == 200
 
     def get(self, url):
         bucket, _, name = url.removeprefix("gs://").partition("/")

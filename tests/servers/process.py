@@ -29,7 +29,7 @@ def accepts_connections(port):
 
 @contextlib.contextmanager
 def serving(command_for_port, env=None, is_ready=accepts_connections):
-    """Yields the server's URL. A port can be taken before the server binds it, so it tries again."""
+    """Yields the server's URL. It tries again if the port is taken before the server binds it."""
     for _ in range(3):
         port = free_port()
         command = command_for_port(port)

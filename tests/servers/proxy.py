@@ -37,6 +37,7 @@ class Request:
     target: str
     headers: http.client.HTTPMessage = field(repr=False)
     body: bytes = field(repr=False)
+    client: object = None
     fault: object = None
     status: int | None = None
     sent: int = 0
@@ -90,7 +91,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         service = self.server.service
-        request = Request(self.command, self.path, self.headers, body, sent=length)
+        request = Request(
+            self.command, self.path, self.headers, body, self.client_address, sent=length
+        )
         service.requests.append(request)
         fault = request.fault = service.fault_for(request)
         if isinstance(fault, Reply):

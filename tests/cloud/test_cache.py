@@ -1,0 +1,429 @@
+"""The block cache, over a plugin that logs its reads."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from tests.cloud.helpers import holds_in_a_forked_child, write
+from tffs import cache, errors
+from tffs.filesystem import Filesystem
+from tffs.ops import FileStatistics, Plugin
+from tffs.testing.base import noise
+
+
+class Storage:
+    """With versions, an open file keeps the content that it opened; without, it sees changes."""
+
+    def __init__(self, versioned):
+        self.versioned = versioned
+        self.files = {}
+        self.reads = []
+        self.before_read = lambda: None
+        self._versions = itertools.count()
+
+    def put(self, name, data):
+        self.files[f"/{name}"] = (bytes(data), str(next(self._versions)))
+
+    def fetched(self):
+        return sum(count for _, count in self.reads)
+
+
+class Reader:
+    def __init__(self, storage, path):
+        self.storage, self.path = storage, path
+        self.data, self.version = storage.files[path]
+
+    def read(self, offset, buffer):
+        self.storage.before_read()
+        data = self.data if self.storage.versioned else self.storage.files[self.path][0]
+        piece = data[offset : offset + len(buffer)]
+        buffer[: len(piece)] = piece
+        if piece:
+            self.storage.reads.append((offset, len(piece)))
+        return len(piece)
+
+
+class Writer:
+    def __init__(self, storage, path):
+        self.storage, self.path, self.data = storage, path, b""
+
+    def append(self, data):
+        self.data += data
+
+    def close(self):
+        self.storage.put(self.path[1:], self.data)
+
+
+class Backend:
+    def __init__(self, storage):
+        self.storage = storage
+
+    def new_random_access_file(self, path):
+        return Reader(self.storage, path)
+
+    def new_writable_file(self, path):
+        return Writer(self.storage, path)
+
+    def stat(self, path):
+        if path not in self.storage.files:
+            raise FileNotFoundError
+        return self.stat_open_file(Reader(self.storage, path))
+
+    def stat_open_file(self, file):
+        return FileStatistics(
+            len(file.data), 0, False, file.version if self.storage.versioned else None
+        )
+
+    def delete_file(self, path):
+        del self.storage.files[path]
+
+    def delete_recursively(self, path):
+        for name in [name for name in self.storage.files if name.startswith(f"{path}/")]:
+            self.delete_file(name)
+
+    def rename_file(self, source, target):
+        self.storage.files[target] = self.storage.files.pop(source)
+
+
+PLUGIN = Plugin.from_classes(Backend, Reader, Writer, remote=True, atomic_write=True)
+
+
+def cached(block_size=None, blocks=None, versioned=True, **options):
+    storage = Storage(versioned)
+    if block_size is not None:
+        options |= {"cache_block_size": block_size, "cache_max_bytes": block_size * blocks}
+    return storage, Filesystem("t", PLUGIN, {"storage": storage, **options})
+
+
+def opened(data, *arguments, **options):
+    storage, fs = cached(*arguments, **options)
+    storage.put("a", data)
+    return storage, fs, fs.new_random_access_file("t://a")
+
+
+def test_it_is_on_for_remote_schemes_and_off_for_local_ones(configure):
+    assert cached()[1].cache.settings == cache.Settings(1 << 20, 128 << 20, 0)
+    assert cached(remote=False)[1].cache is None
+    assert configure("file").cache is None
+    assert configure("s3").cache is not None
+
+
+def test_it_can_be_turned_on_for_any_plugin_and_its_counters_read(configure, tmp_path):
+    assert cache.statistics("file") == cache.Statistics()
+    (tmp_path / "a").write_bytes(b"0123456789")
+    fs = configure("file", cache_block_size=4, cache_max_bytes=100)
+    with fs.new_random_access_file(str(tmp_path / "a")) as file:
+        assert [file.read(1, 2), file.read(0, 3)] == [b"12", b"012"]
+        assert cache.statistics("file") == cache.Statistics(
+            hits=1, misses=1, bytes_served=5, bytes_fetched=4, bytes_held=4
+        )
+
+
+@pytest.mark.parametrize(("block_size", "blocks"), [(0, 5), (5, 0)])
+def test_a_size_of_zero_turns_it_off(block_size, blocks):
+    storage, _, file = opened(noise(20), block_size, blocks)
+    assert file.read(3, 2) == file.read(3, 2) == noise(20)[3:5]
+    assert storage.reads == [(3, 2), (3, 2)]
+
+
+def test_tensorflows_variables_apply_and_options_override_them(monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "2")
+    monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "10")
+    monkeypatch.setenv("GCS_READ_CACHE_MAX_STALENESS", "7")
+    assert cached()[1].cache.settings == cache.Settings(2 << 20, 10 << 20, 7)
+    assert cached(cache_block_size=9)[1].cache.settings == cache.Settings(9, 10 << 20, 7)
+    assert cached(remote=False)[1].cache is None
+    monkeypatch.setenv("GCS_READ_CACHE_DISABLED", "1")
+    assert cached()[1].cache is None
+
+
+def test_a_block_larger_than_the_default_budget_still_caches(monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "256")
+    assert cached()[1].cache.settings.max_bytes >= 256 << 20
+
+
+@pytest.mark.parametrize("value", [-1, "lots", float("nan")])
+def test_a_bad_setting_is_named(value):
+    with pytest.raises(errors.InvalidArgumentError, match="cache_max_bytes must be a number"):
+        cached(cache_max_bytes=value)
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 3, 4])
+def test_unaligned_reads_are_right_and_each_byte_is_fetched_once(block_size):
+    data = noise(11)
+    storage, _, file = opened(data, block_size, 100)
+    for offset, size in itertools.product(range(14), range(14)):
+        assert file.read(offset, size) == data[offset : offset + size]
+    assert storage.fetched() == len(data)
+
+
+def test_bulk_and_long_reads_pass_it_by():
+    storage, fs, file = opened(noise(100), 4, 100, request_size=16)
+    file.read(1, 2, bulk=True)
+    file.read(3, 17)
+    assert storage.reads == [(1, 2), (3, 17)]
+    assert fs.cache.statistics() == cache.Statistics()
+
+
+def test_the_least_recently_used_block_is_evicted():
+    storage, fs, file = opened(noise(100), 10, 2)
+    for offset in (0, 20, 0, 40, 0, 40):
+        file.read(offset, 1)
+    assert storage.reads == [(0, 10), (20, 10), (40, 10)]
+    assert (fs.cache.statistics().evictions, fs.cache.statistics().bytes_held) == (1, 20)
+    fs.new_random_access_file("t://a").read(20, 1)
+    assert storage.reads[3:] == [(20, 10)]
+
+
+@pytest.mark.parametrize(("staleness", "fetches"), [(2, 4), (0, 1)])
+def test_blocks_expire_and_hits_do_not_renew_them(staleness, fetches):
+    storage, fs = cached(10, 5, cache_max_staleness=staleness)
+    fs.cache = cache.BlockCache(fs.cache.settings, fs.capabilities, clock=lambda: now)
+    storage.put("a", noise(10))
+    file = fs.new_random_access_file("t://a")
+    for now in range(10):  # noqa: B007 - the clock reads it
+        file.read(0, 1)
+    assert storage.reads == [(0, 10)] * fetches
+
+
+def test_blocks_are_shared_between_opens_of_one_version_only():
+    storage, fs, first = opened(b"first", 10, 5)
+    assert first.read(0, 5) == fs.new_random_access_file("t://a").read(0, 5) == b"first"
+    assert len(storage.reads) == 1
+    storage.put("a", b"other")
+    assert fs.new_random_access_file("t://a").read(0, 5) == b"other"
+    assert first.read(0, 5) == b"first"
+
+
+def test_without_a_version_blocks_last_as_long_as_the_open_file():
+    storage, fs, first = opened(b"first", 10, 5, versioned=False)
+    assert first.read(0, 5) == first.read(0, 5) == b"first"
+    assert len(storage.reads) == 1
+    storage.put("a", b"other")
+    with fs.new_random_access_file("t://a") as second:
+        assert second.read(0, 5) == b"other"
+    first.close()
+    assert fs.cache.statistics().bytes_held == 0
+    with pytest.raises(errors.FailedPreconditionError, match="closed"):
+        first.read(0, 5)
+
+
+def test_a_growing_file_can_be_followed():
+    storage, _, file = opened(b"one", 10, 5, versioned=False)
+    assert file.read(0, 10) == b"one"
+    storage.put("a", b"one two")
+    assert file.read(3, 10) == b" two"
+
+
+def write_by_appending(fs):
+    with fs.new_writable_file("t://d/a") as file:
+        file.append(b"new")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        write_by_appending,
+        lambda fs: write(fs, "t://d/a", b"new"),
+        lambda fs: fs.delete_file("t://d//a"),
+        lambda fs: fs.delete_recursively("t://d"),
+        lambda fs: fs.rename_file("t://d/a", "t://c"),
+        lambda fs: fs.rename_file("t://b", "t://d/a"),
+        lambda fs: fs.copy_file("t://b", "t://d/a"),
+    ],
+)
+def test_our_own_changes_drop_that_files_blocks_only(change):
+    storage, fs = cached(10, 5)
+    storage.put("b", b"b")
+    for name, data in {"d/a": b"gone", "d2": b"is kept"}.items():
+        storage.put(name, data)
+        fs.new_random_access_file(f"t://{name}").read(0, 1)
+    change(fs)
+    assert fs.cache.statistics().bytes_held == len(b"is kept")
+    fs.flush_caches()
+    assert fs.cache.statistics().bytes_held == 0
+
+
+def test_read_ahead_grows_on_sequential_reads_only():
+    data = noise(10_000)
+    storage, _, file = opened(data, 10, 1000, request_size=80, concurrency=4)
+    for offset in range(5000, 9000, 200):
+        file.read(offset, 5)
+    assert {count for _, count in storage.reads} == {10}
+    storage.reads.clear()
+    assert b"".join(file.read(offset, 5) for offset in range(0, 2000, 5)) == data[:2000]
+    assert [count for _, count in storage.reads[:3]] == [10, 20, 40]
+    assert len(storage.reads) < 60
+    assert storage.fetched() <= 2000 + 160
+
+
+@pytest.mark.parametrize("files", [5, 9, 40])
+def test_reading_more_files_in_turn_than_it_can_serve_wastes_little(files):
+    storage, fs = cached(1600, 8)
+    data, step = noise(32_000), 100
+    for number in range(files):
+        storage.put(number, data)
+    readers = [fs.new_random_access_file(f"t://{number}") for number in range(files)]
+    for offset, reader in itertools.product(range(0, len(data), step), readers):
+        assert reader.read(offset, step) == data[offset : offset + step]
+    assert storage.fetched() <= 3 * files * len(data)
+
+
+def test_an_evicted_block_that_is_in_demand_is_cached_again():
+    storage, _, file = opened(noise(16_000), 1600, 2)
+    for offset in (0, 3200, 6400, 9600):
+        file.read(offset, 1)
+    for _ in range(20):
+        file.read(0, 1)
+    storage.reads.clear()
+    file.read(0, 1)
+    assert storage.reads == []
+
+
+def test_different_blocks_are_fetched_at_once():
+    storage, _, file = opened(noise(100), 10, 10)
+    storage.before_read = threading.Barrier(4, timeout=30).wait
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(file.read, [0, 20, 40, 60], [1] * 4)) == [
+            noise(100)[offset : offset + 1] for offset in (0, 20, 40, 60)
+        ]
+
+
+def hold_reads(storage, error=None):
+    """Returns events: one set when a read has begun, and one that lets it go on."""
+    begun, released = threading.Event(), threading.Event()
+
+    def before_read():
+        storage.before_read = lambda: None
+        begun.set()
+        assert released.wait(30)
+        if error:
+            raise error
+
+    storage.before_read = before_read
+    return begun, released
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_readers_of_one_block_share_a_fetch_but_not_its_failure(fails):
+    storage, fs, file = opened(b"0123456789", 10, 10)
+    begun, released = hold_reads(storage, ConnectionError() if fails else None)
+    with ThreadPoolExecutor(4) as threads:
+        first = threads.submit(file.read, 0, 2)
+        assert begun.wait(30)
+        others = [threads.submit(file.read, 2, 2) for _ in range(3)]
+        while fs.cache.statistics().hits < 3 and not any(other.done() for other in others):
+            released.wait(0.001)
+        released.set()
+    assert isinstance(first.exception(), errors.UnavailableError) if fails else first.result()
+    assert [other.result() for other in others] == [b"23"] * 3
+    assert storage.reads == [(0, 10)]
+
+
+def test_a_block_dropped_in_flight_serves_its_reader_and_is_not_kept():
+    storage, fs, file = opened(b"0123456789", 10, 10)
+    begun, released = hold_reads(storage)
+    with ThreadPoolExecutor(1) as thread:
+        read = thread.submit(file.read, 0, 2)
+        assert begun.wait(30)
+        fs.flush_caches()
+        released.set()
+    assert (read.result(), fs.cache.statistics().bytes_held) == (b"01", 0)
+
+
+def test_a_child_forked_during_a_fetch_and_under_the_lock_can_read():
+    storage, fs, file = opened(b"0123456789", 10, 10)
+    begun, released = hold_reads(storage)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(file.read, 0, 2)
+        assert begun.wait(30)
+        with fs.cache.lock:
+            holds = holds_in_a_forked_child(lambda: file.read(2, 2) == b"23")
+        released.set()
+    assert holds
+
+
+NAMES = st.sampled_from("abc")
+
+
+class AgainstAModel(RuleBasedStateMachine):
+    """An open file reads the content that it opened, within the budget, whatever else happens."""
+
+    def __init__(self):
+        super().__init__()
+        self.storage, self.fs = cached(4, 12, request_size=16, concurrency=3)
+        self.contents, self.open_files, self.served = {}, [], 0
+
+    @rule(name=NAMES, data=st.binary(min_size=20, max_size=70) | st.binary(), ours=st.booleans())
+    def replace(self, name, data, ours):
+        write(self.fs, f"t://{name}", data) if ours else self.storage.put(name, data)
+        self.contents[name] = data
+        self.open(name)
+
+    @rule(old=NAMES, new=NAMES)
+    def rename(self, old, new):
+        if old in self.contents:
+            self.fs.rename_file(f"t://{old}", f"t://{new}")
+            self.contents[new] = self.contents.pop(old)
+
+    @rule(name=NAMES)
+    def open(self, name):
+        if name in self.contents:
+            self.open_files.append(
+                (self.fs.new_random_access_file(f"t://{name}"), self.contents[name])
+            )
+
+    @precondition(lambda self: self.open_files)
+    @rule(which=st.integers(0), offset=st.integers(0, 75), sizes=st.lists(st.integers(0, 16)))
+    def read_on(self, which, offset, sizes):
+        file, content = self.open_files[which % len(self.open_files)]
+        for size in sizes:
+            data = file.read(offset, size)
+            assert data == content[offset : offset + size]
+            offset += size
+            self.served += len(data)
+
+    @rule()
+    def flush(self):
+        self.fs.flush_caches()
+
+    @invariant()
+    def the_counters_are_true(self):
+        counts = self.fs.cache.statistics()
+        blocks = [block for file in self.fs.cache._files.values() for block in file.values()]
+        assert counts.bytes_held == sum(len(block.data) for block in blocks) <= 48
+        assert (counts.bytes_served, counts.bytes_fetched) == (self.served, self.storage.fetched())
+
+
+class AgainstAnLruModel(RuleBasedStateMachine):
+    """One-byte reads by new files, so that neither read-ahead nor credit plays a part."""
+
+    def __init__(self):
+        super().__init__()
+        self.storage, self.fs = cached(4, 3)
+        self.recent = []
+        for name in "abc":
+            self.storage.put(name, noise(12))
+
+    @rule(name=NAMES, offset=st.integers(0, 11))
+    def read(self, name, offset):
+        block, before = (name, offset // 4), len(self.storage.reads)
+        self.fs.new_random_access_file(f"t://{name}").read(offset, 1)
+        assert len(self.storage.reads) - before == (block not in self.recent)
+        self.recent = [*(other for other in self.recent if other != block), block][-3:]
+
+    @rule(name=NAMES)
+    def replace(self, name):
+        write(self.fs, f"t://{name}", noise(12))
+        self.recent = [block for block in self.recent if block[0] != name]
+
+
+TestAgainstAModel, TestAgainstAnLruModel = AgainstAModel.TestCase, AgainstAnLruModel.TestCase
+TestAgainstAModel.settings = TestAgainstAnLruModel.settings = settings(
+    max_examples=60, deadline=None, derandomize=True
+)
