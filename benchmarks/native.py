@@ -17,7 +17,7 @@ from tffs import checkpoint, parallel, registry
 EXAMPLE = Path(__file__).parents[1] / "examples" / "c_plugin" / "disk.c"
 SIZE = 512 << 20
 PEER = "local plugin"
-WITHIN_15_PERCENT = {PEER: 1 / 1.15}
+WITHIN_15_PERCENT = {PEER: 0.87}
 
 
 def run(workdir: Path) -> Iterator[Row]:

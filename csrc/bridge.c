@@ -116,7 +116,15 @@ static int64_t to_read(const TF_RandomAccessFile *file, uint64_t offset, size_t 
 static void to_drop_writer(TF_WritableFile *file) { ON_FILE(); }
 
 static void to_append(const TF_WritableFile *file, const char *data, size_t n, TF_Status *status) {
-  ON_FILE(.buffer = (char *)data, .size = n, .status = status);
+  Pending *pending = file->plugin_file;
+  in_flight++;
+  if (!closed && n < pending->capacity - pending->size) {
+    memcpy(pending->data + pending->size, data, n);
+    pending->size += n;
+  } else {
+    ON_FILE(.buffer = (char *)data, .size = n, .status = status);
+  }
+  in_flight--;
 }
 
 static int64_t to_tell(const TF_WritableFile *file, TF_Status *status) {

@@ -16,6 +16,14 @@ typedef struct {
   TF_Status *status;
 } Call;
 
+/* Small appends that C has taken without the GIL. Python owns this struct, and empties it before
+ * it does anything else to the file. A writable file's number is this struct's address. */
+typedef struct {
+  size_t size;
+  size_t capacity;
+  char *data;
+} Pending;
+
 /* Finds TF_SetStatus in the TensorFlow that this process has loaded. */
 bool bridge_bind(void);
 /* Names the scheme that the next TF_InitPlugin announces. The string is borrowed until then. */

@@ -58,16 +58,29 @@ def test_a_dropped_file_that_cannot_be_saved_is_reported(tf, bridged, tmp_path, 
     assert f"{tmp_path}/a" in caplog.text and "no room" in caplog.text
 
 
+def test_a_failure_of_buffered_writes_comes_at_close(tf, bridged, tmp_path):
+    root = bridged(local_with("writable_file", append=raising(TimeoutError("too slow"))))
+    file = tf.io.gfile.GFile(f"{root}{tmp_path}/a", "w")
+    file.write("small")
+    with pytest.raises(tf.errors.DeadlineExceededError, match="too slow"):
+        file.close()
+
+
 def test_a_file_with_a_failed_write_is_never_published(tf, bridged, tmp_path):
     closed = []
 
     def append(file, data):
-        if data == b"bad":
+        if data[:3] == b"bad":
             raise errors.UnavailableError("the link is down")
 
     root = bridged(local_with("writable_file", append=append, close=closed.append))
     file = tf.io.gfile.GFile(f"{root}{tmp_path}/a", "wb")
-    for call in (lambda: file.write(b"bad"), lambda: file.write(b"good"), file.flush, file.close):
+    for call in (
+        lambda: file.write(b"bad" * 10**6),
+        lambda: file.write(b"good"),
+        file.flush,
+        file.close,
+    ):
         with pytest.raises(tf.errors.UnavailableError, match="the link is down"):
             call()
     file = call = None
@@ -96,7 +109,7 @@ def test_an_exception_becomes_a_status(tf, bridged, tmp_path, error, kind, messa
 
 def test_ctrl_c_is_not_swallowed(tf, bridged, tmp_path):
     """`isdir` turns every status into False."""
-    root = bridged(local_with(stat=lambda *_: signal.raise_signal(signal.SIGINT)))
+    root = bridged(local_with(is_directory=lambda *_: signal.raise_signal(signal.SIGINT)))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -141,8 +154,8 @@ def test_the_glob_and_mkdir_that_would_never_return(s3_url):
     def absent(*arguments):
         raise FileNotFoundError("not even the root")
 
-    ops = replace(local.plugin.filesystem, stat=absent, path_exists=absent, create_dir=absent)
-    tffs.register_filesystem("rootless", replace(local.plugin, filesystem=ops))
+    ops = tffs.ops.FilesystemOps(init=object, cleanup=id, stat=absent, create_dir=absent)
+    tffs.register_filesystem("rootless", tffs.ops.Plugin(filesystem=ops))
     tffs.tensorflow.register("rootless")
     try:
         tf.io.gfile.makedirs("rootless://host/a/b")

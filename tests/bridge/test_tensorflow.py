@@ -149,6 +149,18 @@ def test_small_reads_go_through_the_block_cache(tf, bridged, tmp_path):
     assert 1 <= len(requests) <= 4
 
 
+@pytest.mark.parametrize("mode", ["wb", "ab"])
+def test_writes_of_every_size_keep_their_order(tf, s3, s3_server, mode):
+    s3_server.put(f"{s3}/a", b"old")
+    expected = bytearray(b"old" if mode == "ab" else b"")
+    with tf.io.gfile.GFile(f"{s3}/a", mode) as file:
+        for size in (5, 0, 100_000, 162_138, 1, 1, 1 << 18, 7, 1 << 20, 3):
+            expected += (data := os.urandom(size))
+            file.write(data)
+            assert file.tell() == len(expected)
+    assert s3_server.get(f"{s3}/a") == expected
+
+
 def test_a_flush_makes_an_object_visible(tf, s3, s3_server):
     with tf.io.gfile.GFile(f"{s3}/log", "wb") as file:
         for content in (b"a", b"aa"):

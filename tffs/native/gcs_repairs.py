@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from tffs import uri
 from tffs.ops import Plugin
 
 # It crashes unless all of these are set. Zero turns off its caches, which serve stale answers, and
@@ -40,10 +41,17 @@ def repaired(plugin: Plugin) -> Plugin:
     def read_some(file: Any, offset: int, buffer: memoryview) -> int:
         return read(file, offset, buffer[:_LONGEST_READ])
 
-    return replace(
-        plugin,
-        filesystem=replace(
-            plugin.filesystem, new_appendable_file=None, new_read_only_memory_region_from_file=None
-        ),
-        random_access_file=replace(reader, read=read_some),
+    filesystem = replace(
+        plugin.filesystem,
+        translate_name=_translate_name,
+        new_appendable_file=None,
+        new_read_only_memory_region_from_file=None,
     )
+    return replace(
+        plugin, filesystem=filesystem, random_access_file=replace(reader, read=read_some)
+    )
+
+
+def _translate_name(_state: object, url: str) -> str:
+    """It takes whole URLs, but a bucket only with a slash after it."""
+    return url if uri.parse(url)[2] else f"{url}/"

@@ -101,7 +101,9 @@ def _new_reader(fs: Filesystem, url: str) -> int:
 
 
 def _new_writer(fs: Filesystem, url: str, *, append: bool) -> int:
-    return _keep(_writers, Writer(fs, url, append=append))
+    writer = Writer(fs, url, append=append)
+    _writers[writer.number] = writer
+    return writer.number
 
 
 def _new_region(call: Any) -> int:

@@ -1,10 +1,15 @@
 """A writable file that behaves as TensorFlow's callers expect."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from tffs import errors
 from tffs.files import WritableFile
 from tffs.filesystem import Filesystem
+from tffs.tensorflow._bridge import ffi
+
+_BUFFER_SIZE = 256 << 10
 
 
 class Writer:
@@ -15,35 +20,34 @@ class Writer:
     """
 
     def __init__(self, fs: Filesystem, url: str, *, append: bool) -> None:
-        self.url = url
+        self._url = url
         self._pid = os.getpid()
         self._fs = fs
         self._file = fs.new_appendable_file(url) if append else fs.new_writable_file(url)
         self._flush_closes = fs.capabilities.atomic_write and fs.supports("new_appendable_file")
         self._position = None if append else 0
+        self._refusal: errors.TffsError | None = None
         self._closed = False
-        self._failure: errors.TffsError | None = None
+        self._buffer = ffi.new("char[]", _BUFFER_SIZE)
+        self._pending = ffi.new("Pending *", {"capacity": _BUFFER_SIZE, "data": self._buffer})
+        self.number = int(ffi.cast("uintptr_t", self._pending))
 
     @property
     def needs_close(self) -> bool:
         """A forked child leaves its parent's files alone."""
-        return not self._closed and not self._failure and self._pid == os.getpid()
+        return not self._refusal and self._pid == os.getpid()
 
     def append(self, data: memoryview) -> None:
-        if self._closed:
-            raise errors.FailedPreconditionError("the file is closed", self.url)
-        with self:
-            self._open_file().append(data)
-        if self._position is not None:
-            self._position += len(data)
+        with self._writing():
+            self._append(data)
 
     def tell(self) -> int:
         if self._position is None:
             self._position = self._open_file().tell()
-        return self._position
+        return self._position + int(self._pending.size)
 
     def flush(self, *, durable: bool) -> None:
-        with self:
+        with self._writing():
             if self._file.closed:
                 return
             if durable:
@@ -54,23 +58,40 @@ class Writer:
                 self._file.close()
 
     def close(self) -> None:
-        with self:
+        if not self._closed:
+            with self._writing():
+                self._file.close()
             self._closed = True
-            self._file.close()
+            self._stop(errors.FailedPreconditionError("the file is closed", self._url))
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Writes what C has buffered, and stops the file if that or the block fails."""
+        if self._refusal:
+            raise self._refusal
+        try:
+            size, self._pending.size = self._pending.size, 0
+            self._append(memoryview(ffi.buffer(self._buffer, size)))
+            yield
+        except errors.TffsError as error:
+            self._stop(type(error)(f"an earlier write failed: {error.cause}", self._url))
+            raise
+        except BaseException:
+            self._stop(errors.CancelledError("an earlier write was interrupted", self._url))
+            raise
+
+    def _append(self, data: memoryview) -> None:
+        if data:
+            self._open_file().append(data)
+        if self._position is not None:
+            self._position += len(data)
 
     def _open_file(self) -> WritableFile:
         if self._file.closed:
-            self._file = self._fs.new_appendable_file(self.url)
+            self._file = self._fs.new_appendable_file(self._url)
         return self._file
 
-    def __enter__(self) -> None:
-        if self._failure:
-            raise self._failure
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            return
-        if not isinstance(error, errors.TffsError):
-            error = errors.CancelledError("it was interrupted")
-        self._failure = type(error)(f"an earlier write failed: {error.cause}", self.url)
+    def _stop(self, refusal: errors.TffsError) -> None:
+        self._refusal = refusal
+        self._pending.size = self._pending.capacity = 0
         self._file.abandon()
