@@ -1,4 +1,4 @@
-"""Each call of `tffs.gfile` beside the same call of `tf.io.gfile`, on local disk."""
+"""Each call of `tffs.gfile` beside the same call of `tf.io.gfile`."""
 
 import os
 import shutil
@@ -141,7 +141,23 @@ def _contents(workdir: Path) -> Iterator[Row]:
     yield _row("copy: 128 MiB", lambda module: module.copy(str(large), str(out)), 1, clear)
 
 
+def _in_memory() -> Iterator[Row]:
+    """With no system call to share, `ram://` shows the bare cost of Python beside C++."""
+    url = "ram://benchmark"
+
+    def write_and_read(module: Any) -> None:
+        for _ in range(CALLS):
+            with module.GFile(url, "w") as file:
+                file.write("hello\n")
+            with module.GFile(url) as file:
+                file.read()
+
+    yield _row("ram://: write and read back 6 bytes", write_and_read, CALLS)
+    yield _row("ram://: stat", _each("stat", [(url,)] * 3000), 3000)
+
+
 def run(workdir: Path) -> Iterator[Row]:
     yield from _queries(workdir)
     yield from _changes(workdir)
     yield from _contents(workdir)
+    yield from _in_memory()

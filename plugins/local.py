@@ -118,10 +118,13 @@ class _Target:
         self._final = path
         self._written = os.path.join(os.path.dirname(path), f".tffs-{os.urandom(8).hex()}.tmp")
         self.descriptor = os.open(self._written, _CREATE, 0o600)
-        with contextlib.suppress(OSError):  # Only root may give a file away.
+        mode = old.st_mode & 0o777
+        try:  # Only root may give a file away.
             os.fchown(self.descriptor, -1 if os.geteuid() else old.st_uid, old.st_gid)
+        except OSError:
+            mode &= 0o707  # Those rights were another group's.
         with contextlib.suppress(OSError):  # Not every filesystem has modes.
-            os.fchmod(self.descriptor, old.st_mode & 0o777)
+            os.fchmod(self.descriptor, mode)
 
     def publish(self) -> None:
         self._close()

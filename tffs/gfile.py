@@ -9,11 +9,11 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tffs import defaults, errors, registry, uri
+from tffs import defaults, errors, uri
 from tffs.filesystem import Filesystem
 from tffs.gfile_object import GFile
 from tffs.ops import FileStatistics
-from tffs.registry import filesystem_for
+from tffs.registry import filesystem_for, schemes
 from tffs.streams import named_url
 from tffs.uri import PathLike
 
@@ -186,7 +186,9 @@ def join(path: Any, *paths: Any) -> Any:
 
 def get_registered_schemes() -> list[str]:
     """The registered and installed schemes, and the empty one of local paths."""
-    return ["", *registry.schemes()]
+    names = schemes()
+    names.append("")
+    return names
 
 
 def _false_if_absent(error: errors.TffsError) -> bool:

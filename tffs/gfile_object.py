@@ -88,7 +88,7 @@ class GFile:
         if whence not in (0, 1, 2):
             raise errors.InvalidArgumentError(f"whence is {whence}, not 0, 1 or 2", self._url)
         reader = self._reader or self._open_reader()
-        size = _length(reader)
+        size = self._length(reader)
         target = (0, self._position, size)[whence] + (offset or position or 0)
         if target < 0:
             raise errors.InvalidArgumentError("cannot seek before the start", self._url)
@@ -166,7 +166,7 @@ class GFile:
         reader = self._reader or self._open_reader()
         try:
             if n > _LARGE_READ:  # The reader allocates all that it is asked for.
-                n = min(n, max(_length(reader) - self._position, _LARGE_READ))
+                n = min(n, max(self._length(reader) - self._position, _LARGE_READ))
             data: bytes = reader.read(n)
         except (OSError, ValueError) as error:
             raise errors.translate(error, self._url)
@@ -201,10 +201,12 @@ class GFile:
                 finish_in_time(self, self._writer)
         return self._writer
 
-
-def _length(reader: Any) -> int:
-    """Asks beneath the buffer, which a seek to the end would empty."""
-    position = reader.raw.tell()
-    length: int = reader.raw.seek(0, io.SEEK_END)
-    reader.raw.seek(position)
-    return length
+    def _length(self, reader: Any) -> int:
+        """Asks beneath the buffer, which a seek to the end would empty."""
+        try:
+            position = reader.raw.tell()
+            length: int = reader.raw.seek(0, io.SEEK_END)
+            reader.raw.seek(position)
+        except OSError as error:
+            raise errors.translate(error, self._url)
+        return length

@@ -97,7 +97,7 @@ class _RawReader(io.RawIOBase):
     def __init__(self, fs: Filesystem, url: str) -> None:
         self.name = uri.redact(url)
         self._fs = fs
-        self._may_grow = not (fs.capabilities.atomic_write or fs.capabilities.remote)
+        self._may_be_longer = transfer.may_exceed_size(fs)
         self._position = 0
         self._file = fs.new_random_access_file(url)
         self._size = self._file.size  # Opening may be lazy; this reports a missing file now.
@@ -112,7 +112,7 @@ class _RawReader(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END and self._may_grow and self._file.read(self._size, 1):
+        if whence == io.SEEK_END and self._may_be_longer and self._file.read(self._size, 1):
             self._size = max(self._size, self._fs.stat(self._file.url).length)
         starts = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
         if whence not in starts:
@@ -141,7 +141,7 @@ class _RawReader(io.RawIOBase):
         with known.getbuffer() as view:
             count = self.readinto(view) if view else 0
         known.truncate(count)
-        return known.getvalue() + (super().readall() if self._may_grow else b"")
+        return known.getvalue() + (super().readall() if self._may_be_longer else b"")
 
     def close(self) -> None:
         super().close()

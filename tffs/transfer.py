@@ -16,6 +16,15 @@ _MAX_WINDOW = 64 << 20
 _PROBE_SIZE = 64 << 10
 
 
+def may_exceed_size(fs: Filesystem) -> bool:
+    """Whether an open file may hold more than its `size` says.
+
+    A file on a disk grows, one in /proc has no size, and a size that was taken from the path may
+    be that of a newer file.
+    """
+    return not (fs.supports("stat_open_file") and fs.capabilities.remote)
+
+
 def read_exactly(fs: Filesystem, file: RandomAccessFile, offset: int, buffer: memoryview) -> None:
     """Fills a byte buffer from a range that the file is known to have."""
     step, threads = fs.capabilities.request_size, fs.capabilities.concurrency
@@ -37,16 +46,16 @@ def copy_between(source_fs: Filesystem, source: str, target_fs: Filesystem, targ
     """
     with source_fs.new_random_access_file(source) as file:
         size = file.size
-        if source_fs is target_fs and len(set(map(source_fs.translate_name, (source, target)))) < 2:
+        if source_fs is target_fs and len({*map(source_fs.translate_name, (source, target))}) == 1:
             return
         with target_fs.new_upload(target, size) as upload:
-            if size == 0:  # Files such as those in /proc have content but no size.
-                while data := file.read(upload.tell(), _PROBE_SIZE, bulk=True):
-                    upload.write(data)
-            elif source_fs.capabilities.remote:
+            if source_fs.capabilities.remote:
                 _copy_by_windows(source_fs, file, upload)
             while (offset := upload.tell()) < size:
                 read_exactly(source_fs, file, offset, upload.reserve(size - offset))
+            if may_exceed_size(source_fs):
+                while data := file.read(upload.tell(), _PROBE_SIZE, bulk=True):
+                    upload.write(data)
 
 
 def _copy_by_windows(fs: Filesystem, file: RandomAccessFile, upload: PartWriter) -> None:

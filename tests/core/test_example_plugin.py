@@ -16,8 +16,8 @@ def test_the_example_is_short():
 
 def test_the_installed_example_passes_the_conformance_suite(tmp_path):
     source = shutil.copytree(EXAMPLE, tmp_path / "source")
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
-    subprocess.run([*build, source], check=True, capture_output=True)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check"]
+    subprocess.run([*build, "--outdir", tmp_path, source], check=True, capture_output=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     shutil.copy(source / "test_tffs_sqlite.py", tmp_path)
     process = subprocess.run(

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import tffs
+from tests.core import plugins
 from tffs import errors, gfile
 
 
@@ -133,6 +134,20 @@ def test_a_missing_file_fails_at_open(url):
     with pytest.raises(errors.NotFoundError) as caught:
         tffs.open(url)
     assert caught.value.path == url
+
+
+def test_a_file_that_is_replaced_as_it_opens_is_read_whole(mount, tmp_path):
+    class Racing(plugins.DeferringDisk):
+        def new_random_access_file(self, path):
+            (tmp_path / "file").write_text("the old content")
+            reader = super().new_random_access_file(path)
+            os.unlink(path)
+            (tmp_path / "file").write_text("new")
+            return reader
+
+    url = f"{mount(plugins.disk_plugin(Racing, atomic_write=True))}/file"
+    gfile.copy(url, tmp_path / "copy")
+    assert get(url) == get(tmp_path / "copy") == b"the old content"
 
 
 def test_exclusive_creation(url):

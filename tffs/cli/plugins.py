@@ -2,16 +2,27 @@
 
 import contextlib
 import dataclasses
-import json
 from typing import Any
 
 import click
 
 from tffs import discovery, errors, registry, validation
+from tffs.cli import output
+
+_FEATURE_BY_SLOT = {
+    "new_random_access_file": "read",
+    "new_writable_file": "write",
+    "new_appendable_file": "append",
+    "get_children": "list",
+    "new_read_only_memory_region_from_file": "mmap",
+    "new_upload": "parallel_upload",
+    "put_if_version": "conditional_write",
+    "lock_dir": "lock",
+}
 
 
 @click.command("plugins")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every filled slot.")
+@output.json_option
 def command(as_json: bool) -> None:
     """List the schemes, their plugins, and any plugin that did not load.
 
@@ -19,7 +30,7 @@ def command(as_json: bool) -> None:
     """
     report = _report()
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        output.print_json(report)
     else:
         _print(report)
     if report["load_errors"]:
@@ -53,33 +64,22 @@ def _describe(found: registry.Registration) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headings = "scheme", "origin", "ABI/API", "capabilities"
-    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
-    for entry in report["schemes"]:
-        versions = {f"{t['abi']}/{t['api']}" for t in entry["tables"].values()}
-        table.add_row(
-            entry["scheme"], entry["origin"], " ".join(sorted(versions)), " ".join(_features(entry))
-        )
-    Console(markup=False, emoji=False, highlight=False).print(table)
-    click.echo(f"\nThrough fsspec, given its packages: {', '.join(report['fsspec_schemes'])}")
+    rows = [
+        (entry["scheme"], entry["origin"], _versions(entry), " ".join(_features(entry)))
+        for entry in report["schemes"]
+    ]
+    output.print_table(("scheme", "origin", "ABI/API", "capabilities"), rows)
+    adapted = ", ".join(report["fsspec_schemes"])
+    click.echo(f"\nThrough fsspec, given its packages: {output.printable(adapted)}")
     for failure in report["load_errors"]:
         subject = f"{failure['scheme']}:// from " if failure["scheme"] else ""
-        click.echo(f"\nNot loaded: {subject}{failure['origin']}\n  {failure['error']}")
+        click.echo(
+            output.printable(f"Not loaded: {subject}{failure['origin']}: {failure['error']}")
+        )
 
 
-_FEATURE_BY_SLOT = {
-    "new_random_access_file": "read",
-    "new_writable_file": "write",
-    "new_appendable_file": "append",
-    "get_children": "list",
-    "new_read_only_memory_region_from_file": "mmap",
-    "new_upload": "parallel_upload",
-    "put_if_version": "conditional_write",
-    "lock_dir": "lock",
-}
+def _versions(entry: dict[str, Any]) -> str:
+    return " ".join(sorted({f"{t['abi']}/{t['api']}" for t in entry["tables"].values()}))
 
 
 def _features(entry: dict[str, Any]) -> list[str]:
