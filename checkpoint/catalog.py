@@ -73,7 +73,7 @@ def scan(directory: str) -> dict[str, bool]:
         return fs.scan_dir(directory)
     except errors.NotFoundError:
         scheme, host, _ = uri.parse(directory)
-        if host and fs.capabilities.remote and fs.capabilities.max_file_size:
+        if fs.capabilities.remote and fs.supports("put_if_version"):  # An object store.
             fs.stat(f"{scheme}://{host}")
         return {}
 

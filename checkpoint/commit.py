@@ -14,11 +14,13 @@ import logging
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
-from tffs import errors, parallel, uri
-from tffs.checkpoint import paths
+from tffs import errors, uri
+from tffs.checkpoint import atomic, paths
+from tffs.checkpoint.atomic import delete_quietly
+from tffs.checkpoint.bundle import BundleStore
+from tffs.checkpoint.formats import identify
 from tffs.checkpoint.stamp import Stamp, current_stamp
 from tffs.filesystem import Filesystem
 from tffs.ops import Bytes
@@ -30,7 +32,7 @@ MAX_SHARDS = 20_000
 OPEN_ENDED_COUNT = 99_999
 """The count in the names of files that must be named before their number is known."""
 
-_ID_LIMIT = 100_000
+SHARD_IDS = range(100_000)
 _STAGING_COUNT = 0  # No checkpoint has zero shards, so a staging name is never a live one.
 _random = random.SystemRandom()  # Training scripts seed the global generator alike on every host.
 
@@ -55,28 +57,27 @@ def _file_names(directory: str, name_prefix: str) -> list[str]:
     return [name for name, is_dir in paths.children(directory, name_prefix).items() if not is_dir]
 
 
-def create_directory(fs: Filesystem, directory: str) -> None:
-    """Creates a folder and its parents, durably."""
-    missing = []
-    ancestor = directory
-    while uri.split(ancestor)[0] != ancestor and not fs.exists(ancestor):
-        ancestor = uri.split(ancestor)[0]
-        missing.append(ancestor)
-    if missing:
-        fs.recursively_create_dir(directory)
-    for parent in missing:
-        fs.sync_dir(parent)
+def referenced_files(prefix: str) -> set[str]:
+    """The files that the prefix's index needs at this moment. None, if there is no index."""
+    try:
+        with contextlib.closing(BundleStore(prefix, verify=False)) as store:
+            return set(store.files())
+    except errors.NotFoundError:
+        return set()
 
 
-def delete_quietly(fs: Filesystem, urls: Iterable[str]) -> None:
-    """Tidies up. What stays behind harms nothing, and the next save to the prefix removes it."""
+def _create_durably(fs: Filesystem, directory: str) -> None:
+    """Syncs even the folders that exist, since whoever made them may not have."""
+    fs.recursively_create_dir(directory)
+    while (parent := uri.split(directory)[0]) != directory:
+        with contextlib.suppress(errors.PermissionDeniedError):  # Then it is not ours to change.
+            fs.sync_dir(parent)
+        directory = parent
 
-    def delete(url: str) -> None:
-        with contextlib.suppress(errors.TffsError):
-            fs.delete_file(url)
 
-    threads = fs.capabilities.concurrency if fs.capabilities.remote else 1
-    parallel.run([partial(delete, url) for url in urls], threads)
+def _is_whole(fs: Filesystem, index_url: str) -> bool:
+    with fs.new_random_access_file(index_url) as file:
+        return identify.is_table(file)
 
 
 @dataclass
@@ -96,14 +97,14 @@ class Transaction:
     def begin(cls, prefix: str) -> Self:
         prefix = paths.absolute(prefix)
         fs, (directory, name) = filesystem_for(prefix), uri.split(prefix)
-        if not fs.capabilities.implicit_directories:
-            create_directory(fs, directory)
-        base = current_stamp(fs, prefix + paths.INDEX_SUFFIX)
+        index_url = prefix + paths.INDEX_SUFFIX
+        base = current_stamp(fs, index_url)
+        if base is None and not fs.capabilities.implicit_directories:
+            _create_durably(fs, directory)
         children = paths.children(directory, name)
         if base is None and children.get(name):
             raise paths.names_a_folder(prefix)
-        can_replace = fs.capabilities.atomic_rename or fs.capabilities.atomic_write
-        if base is not None and not (can_replace or fs.supports("put_if_version")):
+        if base is not None and not atomic.can_replace(fs) and _is_whole(fs, index_url):
             raise errors.FailedPreconditionError(
                 "a checkpoint is here already, and this filesystem declares no atomic way to "
                 "replace it; save to a new prefix, or declare atomic_rename or atomic_write "
@@ -122,7 +123,7 @@ class Transaction:
         return self.prefix + paths.INDEX_SUFFIX
 
     def new_data_file(
-        self, number: int, count: int, size: int | None, ids: range = range(_ID_LIMIT)
+        self, number: int, count: int, size: int | None, ids: range = SHARD_IDS
     ) -> PartWriter:
         """Starts shard `number` of `count`. A random id, where one is needed, comes from `ids`."""
         if number >= MAX_SHARDS:
@@ -135,6 +136,12 @@ class Transaction:
             return self.fs.new_upload(paths.data_url(self.prefix, number, count), size, True)
         return self._new_file(count, size, ids)
 
+    def staged_or_final_url(self, shard_id: int, count: int) -> str:
+        """The URL of the file that `new_data_file` started under this id."""
+        return paths.data_url(
+            self.prefix, shard_id, _STAGING_COUNT if is_staging(self.fs) else count
+        )
+
     def publish(self, files: Sequence[str], count: int, encode: EncodeIndex) -> None:
         """Commits an index over finished data files, then deletes those that it made obsolete.
 
@@ -142,7 +149,7 @@ class Transaction:
         unless the commit may have happened.
         """
         fs = self.fs
-        with fs.lock_dir(self._directory) if fs.supports("lock_dir") else contextlib.nullcontext():
+        with atomic.locked(fs, self._directory):
             try:
                 listed = data_files(self.prefix)
                 self._check_unchanged(files, listed)
@@ -151,15 +158,19 @@ class Transaction:
                     live = self._publish_staged(files, listed, encode)
                 else:
                     live = list(files)
-                    self._commit_index(encode([_id_of(url) for url in files], count))
+                    self._commit_index(encode([shard_id_of(url) for url in files], count))
             except BaseException:
                 self.abort()
                 raise
             delete_quietly(fs, listed.difference(live, files))
 
     def abort(self) -> None:
-        created, self.created = self.created, []
-        delete_quietly(self.fs, created)
+        """Deletes `created`, but for any name that a committed checkpoint has come to use."""
+        created, self.created = set(self.created), []
+        with contextlib.suppress(errors.TffsError):  # In doubt, nothing is deleted.
+            if created and current_stamp(self.fs, self._index_url) != self.base:
+                created -= referenced_files(self.prefix)
+            delete_quietly(self.fs, created)
 
     def conflict(self) -> errors.ConflictError:
         return errors.ConflictError(
@@ -180,16 +191,24 @@ class Transaction:
                 return url
         raise errors.ResourceExhaustedError("too many data files are left over here", self.prefix)
 
-    def _new_file(self, count: int, size: int | None, ids: range = range(_ID_LIMIT)) -> PartWriter:
+    def _new_file(self, count: int, size: int | None, ids: range = SHARD_IDS) -> PartWriter:
         while True:
-            with contextlib.suppress(errors.AlreadyExistsError):
-                return self.fs.new_upload(self._unused_url(count, ids), size, True)
+            url = self._unused_url(count, ids)
+            # A rank has few ids, and a store may report a taken one only after the whole upload.
+            if ids == SHARD_IDS or not self.fs.exists(url):
+                with contextlib.suppress(errors.AlreadyExistsError):
+                    return self.fs.new_upload(url, size, True)
 
     def _check_unchanged(self, files: Sequence[str], listed: set[str]) -> None:
-        """A winner, or a deletion of the checkpoint, may also have taken our files."""
-        is_changed = current_stamp(self.fs, self._index_url) != self.base
-        if is_changed or not all(url in listed or self.fs.exists(url) for url in files):
+        if current_stamp(self.fs, self._index_url) != self.base:
             raise self.conflict()
+        for url in files:
+            if url not in listed and not self.fs.exists(url):
+                raise errors.AbortedError(
+                    "this new data file is missing, so nothing was published; either it was "
+                    "deleted, or the process that wrote it does not share this storage",
+                    url,
+                )
 
     def _publish_staged(
         self, files: Sequence[str], listed: set[str], encode: EncodeIndex
@@ -198,16 +217,16 @@ class Transaction:
         fs, count = self.fs, len(files)
         usual = [paths.data_url(self.prefix, number, count) for number in range(count)]
         names = usual
-        if self.base is not None and listed.intersection(usual):  # The old index needs those.
-            names = [self._unused_url(count, range(count, _ID_LIMIT)) for _ in files]
+        if self.base is not None and any(map(fs.exists, usual)):  # The old index may need those.
+            names = [self._unused_url(count, SHARD_IDS[count:]) for _ in files]
         for staged, name in zip(files, names, strict=True):
             self.created.append(name)
             fs.rename_file(staged, name)
-        self._commit_index(encode([_id_of(url) for url in names], count))
+        self._commit_index(encode([shard_id_of(url) for url in names], count))
         if names is usual:
             return usual
         try:
-            delete_quietly(fs, listed.intersection(usual))
+            delete_quietly(fs, usual)
             for name, usual_name in zip(names, usual, strict=True):
                 self.created.append(usual_name)
                 fs.link_file(name, usual_name)
@@ -221,17 +240,14 @@ class Transaction:
 
     def _commit_index(self, content: Bytes) -> None:
         """Empties `created` once the commit has, or may have, happened."""
-        fs, url = self.fs, self._index_url
-        if fs.supports("put_if_version"):
-            version = self.base.version if self.base else None
-            replace = partial(fs.put_if_version, url, content, version)
-        elif fs.capabilities.atomic_rename:
-            with self._new_file(_STAGING_COUNT, len(content)) as draft:
-                draft.write(content)
+        fs = self.fs
+
+        def new_draft() -> PartWriter:
+            draft = self._new_file(_STAGING_COUNT, len(content))
             self.created.append(draft.url)
-            replace = partial(fs.rename_file, draft.url, url)
-        else:
-            replace = partial(self._write_index_in_place, content)
+            return draft
+
+        replace = atomic.prepare_replacement(fs, self._index_url, content, self.base, new_draft)
         fs.sync_dir(self._directory)
         ours, self.created = self.created, []
         try:
@@ -246,10 +262,6 @@ class Transaction:
                 raise self.conflict() if is_refused else error
         fs.sync_dir(self._directory)
 
-    def _write_index_in_place(self, content: Bytes) -> None:
-        with self.fs.new_upload(self._index_url, len(content), self.base is None) as file:
-            file.write(content)
-
     def _holds(self, content: Bytes) -> bool | None:
         """Whether the index is this one, whose save id no other has. None if we cannot tell."""
         try:
@@ -260,7 +272,7 @@ class Transaction:
             return None
 
 
-def _id_of(url: str) -> int:
+def shard_id_of(url: str) -> int:
     suffix = paths.DATA_SUFFIX.search(url)
     assert suffix is not None
     return int(suffix[1])

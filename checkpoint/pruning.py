@@ -1,10 +1,11 @@
 """Applying a retention policy to a folder."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint import catalog, folder, paths
+from tffs.checkpoint import catalog, folder, loading, paths
 from tffs.checkpoint.catalog import SavedCheckpoint
 from tffs.checkpoint.folder import FolderState
 from tffs.checkpoint.retention import LAST_SAVED, LATEST, Retention
@@ -19,35 +20,72 @@ class Verdict(NamedTuple):
 def prune(directory: uri.PathLike, retention: Retention, *, dry_run: bool = False) -> list[Verdict]:
     """Deletes what `retention` does not keep, and returns a verdict on every checkpoint.
 
-    Each series of names, such as `ckpt-N` and `best-N`, is judged apart.
+    Each series of names, such as `ckpt-N` and `best-N`, is judged apart. Before any of a series is
+    deleted, its latest is verified; one that fails does not count.
     """
     url = paths.expand(directory)
     found = catalog.list_checkpoints(url)
-    if retention.keep_best and not retention.ranked(found):
-        known = sorted({metric for saved in found for metric in saved.metrics})
-        raise errors.InvalidArgumentError(
-            f"no checkpoint has the metric {retention.best_metric!r}; they have {known}", url
-        )
+    _check_metric(url, found, retention)
     verdicts = [Verdict(saved, ["has no step"]) for saved in found if saved.series is None]
     for series in dict.fromkeys(saved.series for saved in found if saved.series is not None):
-        judged = judge([saved for saved in found if saved.series == series], retention)
-        if not dry_run and not all(reasons for _, reasons in judged):
-            judged = prune_series(url, series, retention)
-        verdicts += judged
+        members = [saved for saved in found if saved.series == series]
+        verdicts += _prune_verified(url, members, retention, dry_run)
     return verdicts
 
 
-def judge(series: Sequence[SavedCheckpoint], retention: Retention) -> list[Verdict]:
-    reasons = retention.reasons(series)
-    return [Verdict(saved, reasons[saved.prefix]) for saved in series]
-
-
 def prune_series(
-    directory: str, series: str, retention: Retention, just_saved: str | None = None
+    directory: str, members: Sequence[SavedCheckpoint], retention: Retention, dry_run: bool
+) -> list[Verdict]:
+    """As `prune`, for the checkpoints of one series."""
+    _check_metric(directory, members, retention)
+    return _prune_verified(directory, members, retention, dry_run)
+
+
+def _check_metric(directory: str, found: Sequence[SavedCheckpoint], retention: Retention) -> None:
+    if found and retention.keep_best and not retention.ranked(found):
+        known = sorted({metric for saved in found for metric in saved.metrics})
+        raise errors.InvalidArgumentError(
+            f"no checkpoint has the metric {retention.best_metric!r}; they have {known}", directory
+        )
+
+
+def _prune_verified(
+    directory: str, members: Sequence[SavedCheckpoint], retention: Retention, dry_run: bool
+) -> list[Verdict]:
+    """Deletes nothing before it has read a sound checkpoint that stays."""
+    faults: dict[str, str] = {}
+    for saved in sorted(members, key=lambda saved: saved.step or 0, reverse=True):
+        if all(reasons for _, reasons in _judge(members, retention, faults)):
+            return _judge(members, retention, faults)
+        if not saved.fault:
+            if not (found := loading.verify(saved.prefix)):
+                break
+            faults[saved.prefix] = found[0].cause
+    if dry_run or not members:
+        return _judge(members, retention, faults)
+    return enforce(directory, members[0].series or "", retention, faults=faults)
+
+
+def _judge(
+    members: Sequence[SavedCheckpoint], retention: Retention, faults: Mapping[str, str]
+) -> list[Verdict]:
+    members = [replace(saved, fault=faults.get(saved.prefix, saved.fault)) for saved in members]
+    reasons = retention.reasons(members)
+    return [Verdict(saved, reasons[saved.prefix]) for saved in members]
+
+
+def enforce(
+    directory: str,
+    series: str,
+    retention: Retention,
+    *,
+    just_saved: str | None = None,
+    faults: Mapping[str, str] | None = None,
 ) -> list[Verdict]:
     """Brings the state file up to date, and only then deletes.
 
     `just_saved` is a name that stays whatever the clocks say, and makes its series the latest.
+    `faults` holds, by prefix, damage that only reading the data shows.
     """
     verdicts: list[Verdict] = []
 
@@ -56,7 +94,7 @@ def prune_series(
         if just_saved:
             state.put_last(just_saved, None)
         found = catalog.describe(catalog.find_series(directory, series, children), children, state)
-        verdicts[:] = judge(found, retention)
+        verdicts[:] = _judge(found, retention, faults or {})
         for saved, reasons in verdicts:
             if saved.name == just_saved and not {LATEST, LAST_SAVED}.intersection(reasons):
                 reasons.append(LAST_SAVED)
@@ -66,6 +104,8 @@ def prune_series(
             for saved, reasons in verdicts
             if {LATEST, LAST_SAVED}.intersection(reasons) and not saved.is_preserved
         ]
+        if listed and not state.last_preserved:
+            state.last_preserved = min(s.time for s in found if not s.is_preserved) - 1
         relist(state, series, {saved.name: saved.time for saved in listed})
         if found and found[-1].is_preserved and (listed or not state.times):
             # The latest must be listed. A time that is not after the mark keeps it preserved.
@@ -87,8 +127,11 @@ def relist(state: FolderState, series: str, times: Mapping[str, float | None]) -
         if "/" not in name and catalog.split_name(name)[0] != series
     }
     latest = next(reversed(state.times), "")
-    state.times = dict(others)
+    before, state.times = state.times, dict(others)
     for name, saved_at in times.items():
-        state.put_last(name, saved_at)
+        if before.get(name) == saved_at:  # Its time also says whether it is preserved.
+            state.times[name] = saved_at
+        else:
+            state.put_last(name, saved_at)
     if latest in others:
         state.times[latest] = state.times.pop(latest)

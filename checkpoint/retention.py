@@ -26,7 +26,10 @@ class Retention:
     keep_every_n_hours: float | None = None
     """The oldest, and then each that was saved at least this long after the last one so kept."""
     keep_best: int | None = None
-    """Those with the lowest or highest `best_metric`, as `best_mode` is "min" or "max"."""
+    """Those with the lowest or highest `best_metric`, as `best_mode` is "min" or "max".
+
+    Until some checkpoint has that metric, all stay.
+    """
     best_metric: str | None = None
     best_mode: str | None = None
     keep_preserved: bool = True
@@ -68,7 +71,8 @@ class Retention:
 
     def _rules(self, series: list[SavedCheckpoint]) -> Iterator[tuple[str, list[SavedCheckpoint]]]:
         sound = [saved for saved in series if not saved.fault]
-        count = len(series) if self.keeps_all else self.max_to_keep or 1
+        is_unscored = self.keep_best and not self.ranked(series)  # The name may be misspelt.
+        count = len(series) if self.keeps_all or is_unscored else self.max_to_keep or 1
         latest = series[series.index(sound[-count]) :] if 0 < count <= len(sound) else series
         yield LATEST, latest
         by_time = sorted(sound, key=lambda saved: saved.time)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint import dtypes
+from tffs.checkpoint import dtypes, frameworks
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats.objects import Variant
 
@@ -31,6 +31,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> tuple[DType, Array]:
 
     `dtype` says what the array's own dtype cannot, such as `qint8` for int8. It never casts.
     """
+    if type(value) is not np.ndarray:
+        dtype = dtype or frameworks.stated_dtype(value)
     array = _as_array(value)
     found = dtypes.as_dtype(array.dtype)
     if found is dtypes.STRING:
@@ -46,14 +48,21 @@ def as_tensor(value: Any, dtype: DType | None = None) -> tuple[DType, Array]:
 
 def as_target(out: Any) -> Array:
     """The memory of a tensor that is to be filled in place."""
-    if not isinstance(out, np.ndarray) or not out.flags.writeable:
-        raise errors.InvalidArgumentError("`out` must be a writable array")
-    return np.asarray(out)
+    array = frameworks.writable_view(out)
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise errors.InvalidArgumentError(
+            "`out` must be a writable NumPy array or a PyTorch tensor on the CPU; "
+            "for anything else, assign what get_tensor returns"
+        )
+    if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
+        raise errors.InvalidArgumentError("`out` is broadcast, so its elements share memory")
+    return np.asarray(array)
 
 
 def _as_array(value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
+    value = frameworks.unwrap(value)
     if isinstance(value, bytes | str | Variant):
         return np.array(value, object)
     if isinstance(value, bytearray):

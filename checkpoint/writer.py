@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from tffs import errors, uri
-from tffs.checkpoint import boxes, dtypes, paths
+from tffs.checkpoint import boxes, dtypes, paths, tree
 from tffs.checkpoint.commit import OPEN_ENDED_COUNT, Transaction, is_staging
 from tffs.checkpoint.data_writer import DataWriter, stored_size
 from tffs.checkpoint.formats.index import encode_metadata
+from tffs.checkpoint.frameworks import is_dask_array_type
 from tffs.checkpoint.layout import ALIGNMENT, Layout
 from tffs.checkpoint.tensor_writer import TensorWriter, list_slices
 from tffs.checkpoint.values import Chunked, as_tensor
@@ -20,44 +21,30 @@ from tffs.parts import PartWriter
 from tffs.registry import filesystem_for
 
 
-class Writer:
-    """Streams a checkpoint to storage, from one thread. Each array is consumed when it is added.
-
-    Leaving `with` commits; an exception inside it publishes nothing. A bad argument leaves the
-    writer usable, but a failure in the middle of a tensor aborts it.
-    """
+class BaseWriter:
+    """Adds tensors to new data files of a transaction. A subclass says what completes them."""
 
     def __init__(
         self,
-        path: uri.PathLike,
-        *,
-        metadata: Mapping[str, Any] | None = None,
-        max_shard_size: int | None = None,
-        _shard_sizes: Sequence[int] | None = None,
+        prefix: str,
+        transaction: Transaction,
+        layout: Layout,
+        new_file: Callable[[int], PartWriter],
     ) -> None:
-        self.prefix = paths.destination(path)
-        try:
-            self._metadata = encode_metadata(metadata)
-            layout = Layout(_checked_size(max_shard_size))
-        except errors.TffsError as error:
-            raise error.at(self.prefix)
-        self._transaction = transaction = Transaction.begin(self.prefix)
-        sizes: Sequence[int | None] = _shard_sizes or ([] if layout.is_limited else [None])
-        self._count = count = len(sizes) or OPEN_ENDED_COUNT
+        self.prefix = prefix
+        self._transaction = transaction
         self._files: list[PartWriter] = []
         files = self._files
 
         def open_shard(number: int) -> PartWriter:
             if files:
                 transaction.created.append(files[-1].url)
-            if number >= count:
-                raise errors.InvalidArgumentError("the tensors outgrew the sizes that they stated")
-            files.append(transaction.new_data_file(number, count, sizes[number] if sizes else None))
+            files.append(new_file(number))
             return files[-1]
 
         self._tensors = TensorWriter(DataWriter(open_shard, layout))
         self._abort = weakref.finalize(self, _abort, os.getpid(), self._tensors.data, transaction)
-        self._is_committed = False
+        self._is_complete = False
 
     def add(
         self, name: str, array: Any, *, shape: Sequence[int] | None = None, dtype: Any = None
@@ -84,15 +71,9 @@ class Writer:
         """Adds one box of a tensor. By the commit, its boxes must cover it exactly once."""
         self._step(name, self._tensors.add_slice, name, array, full_shape, start, dtype)
 
-    def commit(self) -> str:
-        """Publishes the checkpoint, durably and atomically, and returns its prefix."""
-        if not self._is_committed:
-            try:
-                self._step(None, self._publish)
-            finally:
-                self.abort()
-            self._is_committed = True
-        return self.prefix
+    def add_all(self, tensors: Mapping[str, Any]) -> None:
+        """Adds each tensor of a flat mapping."""
+        self._step(None, self._tensors.add_all, tensors.items())
 
     def abort(self) -> None:
         """Discards what was written, unless it is committed."""
@@ -105,22 +86,28 @@ class Writer:
         if kind is not None:
             self.abort()
         elif self._abort.alive or self._tensors.is_broken:
-            self.commit()
+            self._complete()
 
-    def _publish(self) -> None:
-        data, transaction = self._tensors.data, self._transaction
-        data.finish()
-        transaction.created.append(self._files[-1].url)
-        list_slices(data.entries, self._tensors.sliced)
-        transaction.publish(
-            [file.url for file in self._files],
-            self._count,
-            lambda ids, count: data.entries.encode(ids, count, self._metadata),
-        )
+    def _complete(self) -> None:
+        if not self._is_complete:
+            try:
+                self._step(None, self._finish_files)
+                self._step(None, self._hand_over)
+            finally:
+                self.abort()
+            self._is_complete = True
+
+    def _finish_files(self) -> None:
+        self._tensors.data.finish()
+        self._transaction.created.append(self._files[-1].url)
+
+    def _hand_over(self) -> None:
+        """Takes the finished files out of the transaction's `created`, or they are deleted."""
+        raise NotImplementedError
 
     def _step(self, name: str | None, step: Callable[..., None], *arguments: Any) -> None:
         if not self._abort.alive:
-            state = "committed" if self._is_committed else "aborted, and nothing was published"
+            state = "committed" if self._is_complete else "aborted, and nothing was published"
             raise errors.FailedPreconditionError(f"the writer was {state}", self.prefix)
         try:
             step(*arguments)
@@ -134,13 +121,60 @@ class Writer:
             raise
 
 
+class Writer(BaseWriter):
+    """Streams a checkpoint to storage, from one thread. Each array is consumed when it is added.
+
+    Leaving `with` commits; an exception inside it publishes nothing. A bad argument leaves the
+    writer usable, but a failure in the middle of a tensor aborts it.
+    """
+
+    def __init__(
+        self,
+        path: uri.PathLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        max_shard_size: int | None = None,
+        _shard_sizes: Sequence[int] | None = None,
+    ) -> None:
+        prefix = paths.destination(path)
+        try:
+            self._metadata = encode_metadata(metadata)
+            layout = Layout(checked_shard_size(max_shard_size))
+        except errors.TffsError as error:
+            raise error.at(prefix)
+        transaction = Transaction.begin(prefix)
+        sizes: Sequence[int | None] = _shard_sizes or ([] if layout.is_limited else [None])
+        self._count = count = len(sizes) or OPEN_ENDED_COUNT
+
+        def new_file(number: int) -> PartWriter:
+            if number >= count:
+                raise errors.InvalidArgumentError("the tensors outgrew the sizes that they stated")
+            return transaction.new_data_file(number, count, sizes[number] if sizes else None)
+
+        super().__init__(prefix, transaction, layout, new_file)
+
+    def commit(self) -> str:
+        """Publishes the checkpoint, durably and atomically, and returns its prefix."""
+        self._complete()
+        return self.prefix
+
+    def _hand_over(self) -> None:
+        entries = self._tensors.data.entries
+        list_slices(entries, self._tensors.sliced)
+        self._transaction.publish(
+            [file.url for file in self._files],
+            self._count,
+            lambda ids, count: entries.encode(ids, count, self._metadata),
+        )
+
+
 def _abort(process: int, data: DataWriter, transaction: Transaction) -> None:
     if os.getpid() == process:  # A forked child must not take its parent's files with it.
         data.abort()
         transaction.abort()
 
 
-def _checked_size(max_shard_size: int | None) -> int | None:
+def checked_shard_size(max_shard_size: int | None) -> int | None:
     if max_shard_size is None:
         return None
     if not hasattr(max_shard_size, "__index__") or max_shard_size < 1:
@@ -157,23 +191,30 @@ def save(
     metadata: Mapping[str, Any] | None = None,
     max_shard_size: int | None = None,
 ) -> str:
-    """Saves a mapping of names to tensors, durably and atomically, and returns the prefix."""
+    """Saves a mapping of names to tensors, durably and atomically, and returns the prefix.
+
+    A nested mapping is saved with an object graph. Dask's workers write its arrays themselves.
+    """
     prefix = paths.destination(path)
     fs = filesystem_for(prefix)
     shard_sizes = None
     try:
-        if not isinstance(tensors, Mapping):
-            kind = type(tensors).__name__
-            raise errors.InvalidArgumentError(f"tensors must map names to arrays, not be a {kind}")
+        tensors, kinds = tree.as_flat(tensors)
+        if any(map(is_dask_array_type, kinds)):
+            from tffs.checkpoint import dask_arrays
+
+            if max_shard_size is None:
+                return dask_arrays.save_on_workers(prefix, tensors, metadata)
+            tensors = dask_arrays.as_streams(tensors)
         if not is_staging(fs):  # Files get their final names, and with those their count, at once.
             max_shard_size, shard_sizes = _plan_shards(
-                tensors, _checked_size(max_shard_size), fs.capabilities.max_file_size
+                tensors, checked_shard_size(max_shard_size), fs.capabilities.max_file_size
             )
     except errors.TffsError as error:
         raise error.at(prefix)
     options: dict[str, Any] = {"metadata": metadata, "max_shard_size": max_shard_size}
     with Writer(prefix, **options, _shard_sizes=shard_sizes) as writer:
-        writer._step(None, writer._tensors.add_all, tensors.items())
+        writer.add_all(tensors)
     return prefix
 
 

@@ -1,0 +1,126 @@
+"""Saving on another thread while training goes on."""
+
+import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours
+import json
+import logging
+import os
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from tffs import errors, uri
+from tffs.checkpoint import paths, tree
+from tffs.checkpoint.formats.index import encode_metadata
+from tffs.checkpoint.snapshot import Snapshots
+from tffs.checkpoint.writer import checked_shard_size, save
+
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_savers: "weakref.WeakSet[BackgroundSaver]" = weakref.WeakSet()
+
+
+class BackgroundSaver:
+    """Runs one save at a time, so that there is one snapshot and saves finish in order."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _savers.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._snapshots = Snapshots()
+        self._pending: Future[str] | None = None
+
+    def start(
+        self,
+        prefix: str,
+        tensors: Mapping[str, Any],
+        metadata: Mapping[str, Any] | None,
+        max_shard_size: int | None,
+        afterwards: Callable[[], object] = lambda: None,
+    ) -> "Future[str]":
+        """Waits for the save before it, and raises that one's failure instead of starting."""
+        with self._lock:
+            self.wait()
+            try:
+                checked_shard_size(max_shard_size)
+                metadata = json.loads(encode_metadata(metadata) or b"{}")
+                snapshot = self._snapshots.take(tree.as_flat(tensors)[0])
+            except errors.TffsError as error:
+                raise error.at(prefix)
+            pinned = paths.absolute(prefix)
+
+            def work() -> str:
+                try:
+                    save(pinned, snapshot, metadata=metadata, max_shard_size=max_shard_size)
+                finally:
+                    snapshot.clear()
+                    self._snapshots.release()
+                afterwards()
+                return prefix
+
+            self._pending = _run_in_thread(work)
+            return self._pending
+
+    def wait(self, *, raises: bool = True) -> None:
+        """Waits for the save in progress. Its failure is raised here once."""
+        pending = self._pending
+        failure = pending.exception() if pending else None
+        if raises:
+            if self._pending is pending:
+                self._pending = None
+            if failure:
+                raise failure
+
+
+def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # They hold parts of the snapshot.
+            error.add_note("This is the failure of a background save.")
+            logging.getLogger("tffs").error("A background save failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    thread = threading.Thread(target=run, name="tffs-save", daemon=False)
+    thread.start()
+    _threads.add(thread)
+    return future
+
+
+def _wait_at_exit() -> None:
+    while running := [thread for thread in _threads if thread.is_alive()]:
+        running[0].join()
+
+
+def _forget_parents_saves() -> None:
+    for saver in _savers:
+        saver._reset()
+
+
+# Python shuts executors down before it joins threads, and storage clients and Dask need theirs.
+threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_forget_parents_saves)
+_saver = BackgroundSaver()
+
+
+def save_async(
+    path: uri.PathLike,
+    tensors: Mapping[str, Any],
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    max_shard_size: int | None = None,
+) -> "Future[str]":
+    """As `save`, but returns once the tensors are copied. The future gives the prefix.
+
+    It first waits for the previous call's save, and raises if that failed. A normal exit waits too.
+    """
+    return _saver.start(paths.destination(path), tensors, metadata, max_shard_size)

@@ -1,0 +1,98 @@
+"""Copying tensors aside, as fast as memory allows, so that their owner can go on changing them."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tffs import errors, parallel
+from tffs.checkpoint import boxes
+from tffs.checkpoint.dtypes import Array
+from tffs.checkpoint.frameworks import is_dask_array_type
+from tffs.checkpoint.layout import ALIGNMENT, LARGE_SIZE
+from tffs.checkpoint.values import Chunked, as_tensor
+
+_PIECE_SIZE = 16 << 20
+_MAX_THREADS = 16
+
+
+class Snapshots:
+    """Takes one snapshot at a time. Each reuses the last one's memory, which is the faster part."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+
+    def take(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of a flat mapping. It is valid until `release` or the next `take`."""
+        copies: dict[str, Any] = {}
+        large: dict[str, Array] = {}
+        for name, value in tensors.items():
+            try:
+                if type(value) is np.ndarray and value.dtype.kind in "biuf":
+                    array = value
+                elif (lazy := _copy_lazy(value)) is not None:
+                    copies[name] = lazy
+                    continue
+                else:
+                    array = _as_array(value)
+            except errors.TffsError as error:
+                raise error.at(tensor=str(name))
+            if array.nbytes < LARGE_SIZE or array.dtype.hasobject:
+                copies[name] = array.copy()
+            else:
+                copies[name] = large[name] = array
+        if large:
+            copies |= self._copy_large(large)
+        return copies
+
+    def release(self) -> None:
+        """Lets the system take the memory back, should it run short before the next snapshot."""
+        if self._memory is not None:
+            _advise(self._memory, "MADV_FREE")
+
+    def _copy_large(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        sizes = [array.nbytes + -array.nbytes % ALIGNMENT for array in arrays.values()]
+        memory, offset = self._reserve(sum(sizes)), 0
+        copies, tasks = {}, []
+        for (name, array), size in zip(arrays.items(), sizes, strict=True):
+            copy = copies[name] = np.ndarray(array.shape, array.dtype, memory, offset)
+            offset += size
+            for box in boxes.split(boxes.whole(array.shape), array.itemsize, _PIECE_SIZE):
+                tasks.append(partial(np.copyto, copy[box.slices], array[box.slices]))
+        parallel.run(tasks, min(parallel.cpu_count(), _MAX_THREADS))
+        return copies
+
+    def _reserve(self, size: int) -> mmap.mmap:
+        if self._memory is None or not size <= len(self._memory) <= 2 * size:
+            self._memory = None
+            try:
+                self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            except OSError as error:
+                raise errors.ResourceExhaustedError(
+                    f"no memory for a snapshot of {size:,} bytes; `save` needs none"
+                ) from error
+            _advise(self._memory, "MADV_HUGEPAGE")
+        return self._memory
+
+
+def _advise(memory: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # Not every system knows it.
+        memory.madvise(getattr(mmap, advice))
+
+
+def _copy_lazy(value: Any) -> Any:
+    """Chunks are drawn now, since their source may change. None if the value is not lazy."""
+    if isinstance(value, Chunked):
+        return value._replace(chunks=[_as_array(chunk).copy() for chunk in value.chunks])
+    if isinstance(value, Iterator):
+        return iter([_as_array(chunk).copy() for chunk in value])
+    return value.copy() if is_dask_array_type(type(value)) else None
+
+
+def _as_array(value: Any) -> Array:
+    """A quantized tensor becomes a record of one field, as in TensorFlow, to keep its dtype."""
+    dtype, array = as_tensor(value)
+    return array.view([(dtype.name, array.dtype)]) if dtype.is_quantized else array

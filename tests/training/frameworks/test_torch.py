@@ -1,0 +1,98 @@
+import os
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tffs import checkpoint, errors
+
+torch = pytest.importorskip("torch")
+
+DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 "
+DTYPES += "complex64 complex128 float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e5m2fnuz"
+
+
+@pytest.mark.parametrize("name", DTYPES.split())
+def test_every_dtype_saves_and_fills_in_place(ram_url, name):
+    tensor = torch.arange(6).reshape(2, 3).to(getattr(torch, name))
+    values = {"w": tensor, "transposed": tensor.T, "scalar": tensor[0, 1], "empty": tensor[:0]}
+    reader = checkpoint.load_checkpoint(checkpoint.save(f"{ram_url}/m", values))
+    for key, value in values.items():
+        assert reader.info(key).dtype.name == name
+        assert np.asarray(reader.get_tensor(key)).tolist() == value.tolist()
+    out = torch.zeros(3, 2, dtype=tensor.dtype)
+    reader.read_into("w", out.T)
+    assert out.T.tolist() == tensor.tolist()
+
+
+def test_tensorflow_reads_a_bfloat16_parameter(tf, tmp_path):
+    weight = torch.nn.Parameter(torch.randn(300, 200, dtype=torch.bfloat16))
+    conjugate = torch.tensor([1 + 2j]).conj()
+    values = {"w": weight, "computed": weight * 2, "conjugate": conjugate, "imag": conjugate.imag}
+    reader = tf.train.load_checkpoint(checkpoint.save(tmp_path / "m", values))
+    assert reader.get_tensor("w").dtype == ml_dtypes.bfloat16
+    assert {name: reader.get_tensor(name).tolist() for name in values} == {
+        name: value.tolist() for name, value in values.items()
+    }
+
+
+def test_training_resumes_exactly(tmp_path):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.BatchNorm1d(200))
+        return model, torch.optim.AdamW(model.parameters())
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        (loss := model(batch).abs().mean()).backward()
+        optimizer.step()
+        return loss
+
+    batch, (model, optimizer) = torch.randn(8, 200), build()
+    manager, loss = checkpoint.CheckpointManager(tmp_path), train(model, optimizer)
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    manager.save_async(torch.tensor(1), state, metrics={"loss": loss})
+    expected = [train(model, optimizer).item() for _ in range(3)]
+
+    model, optimizer = build()
+    restored = torch.utils._pytree.tree_map_only(
+        np.ndarray, torch.from_numpy, {**manager.restore()}
+    )
+    model.load_state_dict(restored["model"])
+    optimizer.load_state_dict(restored["optimizer"])
+    assert [train(model, optimizer).item() for _ in range(3)] == expected
+
+
+def test_filling_a_parameter_is_seen_by_autograd(ram_url):
+    reader = checkpoint.load_checkpoint(checkpoint.save(f"{ram_url}/m", {"w": np.ones(2, "f")}))
+    weight = torch.nn.Parameter(torch.zeros(2, dtype=torch.bfloat16))
+    loss = (weight * weight).sum()
+    reader.read_into("w", weight, cast=True)
+    assert weight.tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_what_has_no_plain_memory_is_refused(ram_url):
+    reader = checkpoint.load_checkpoint(checkpoint.save(f"{ram_url}/m", {"w": np.ones(2, "c8")}))
+    dense = torch.ones(2, dtype=torch.complex64)
+    for value in (dense.to("meta"), dense.to_sparse(), torch.ones(2, dtype=torch.float8_e8m0fnu)):
+        with pytest.raises(errors.InvalidArgumentError, match="'w'"):
+            checkpoint.save(f"{ram_url}/other", {"w": value})
+    for out in (dense.to("meta"), dense.to_sparse(), dense.conj(), dense[:1].expand(2)):
+        with pytest.raises(errors.InvalidArgumentError, match="`out`"):
+            reader.read_into("w", out)
+
+
+def test_the_distributed_example_resumes_with_another_number_of_ranks(root):
+    def run(ranks):
+        example = [sys.executable, "examples/torch_distributed.py", root, "--ranks", str(ranks)]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        subprocess.run(example, check=True, env=environment)
+
+    run(3)
+    run(2)
+    restored = checkpoint.CheckpointManager(root).restore()
+    assert restored.step == 6
+    assert np.array_equal(restored["embedding"], np.arange(1000.0)[:, None] + np.full(64, 6))
