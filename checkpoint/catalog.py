@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import atomic, paths, sources
-from tffs.checkpoint.folder import FolderState, read_folder_state
+from tffs.checkpoint.folder import FolderState, read_folder_state, without_shard_pattern
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.sources import Source
 from tffs.checkpoint.stamp import Stamp, stamp_of
@@ -17,7 +17,7 @@ from tffs.registry import filesystem_for
 MANAGER_KEY = "tffs.manager"
 """The metadata entry in which a manager records a save's `time` and `metrics`."""
 
-_NUMBERED = re.compile(r"(.*)-([0-9]{1,30})(?:-\?{5}-of-[0-9]{5})?", re.DOTALL)
+_NUMBERED = re.compile(r"(.*)-([0-9]{1,30})", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def list_checkpoints(directory: uri.PathLike) -> list[SavedCheckpoint]:
 
 
 def split_name(name: str) -> tuple[str, int] | tuple[None, None]:
-    numbered = _NUMBERED.fullmatch(name)
+    numbered = _NUMBERED.fullmatch(without_shard_pattern(name))
     return (numbered[1], int(numbered[2])) if numbered else (None, None)
 
 

@@ -150,7 +150,7 @@ def delete_checkpoint(path: uri.PathLike, *, dry_run: bool = False) -> list[str]
         return [url for group in _files_of(source) for url in group]
     state_url = uri.join(directory, STATE_FILE_NAME)
     if state_url not in source.v1_files and paths.is_file(state_url):
-        drop_from_state(directory, {name, _base_of(name)})
+        drop_from_state(directory, {name, without_shard_pattern(name)})
     return remove_files(source)
 
 
@@ -167,7 +167,7 @@ def remove_files(source: Source) -> list[str]:
 
 def _files_of(source: Source) -> tuple[Sequence[str], Sequence[str]]:
     """The file whose removal ends the checkpoint, and the others."""
-    meta = _base_of(source.prefix) + paths.META_SUFFIX
+    meta = without_shard_pattern(source.prefix) + paths.META_SUFFIX
     first, *rest = source.v1_files or [
         source.prefix + paths.INDEX_SUFFIX,
         *sorted(data_files(source.prefix)),
@@ -177,7 +177,8 @@ def _files_of(source: Source) -> tuple[Sequence[str], Sequence[str]]:
     return [first] * paths.is_file(first), rest + [meta] * paths.is_file(meta)
 
 
-def _base_of(prefix: str) -> str:
+def without_shard_pattern(prefix: str) -> str:
+    """`P` for a sharded V1 checkpoint's `P-?????-of-0000N`."""
     return re.sub(r"-\?{5}-of-[0-9]{5}\Z", "", prefix)
 
 

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from tffs import errors
 from tffs.checkpoint import dtypes
 from tffs.checkpoint.dtypes import Array, DType
@@ -53,11 +55,9 @@ def writable_view(out: Any) -> Any:
 
 def _torch_view(tensor: Any) -> Array:
     name = str(tensor.dtype).removeprefix("torch.")
-    array: Array
     if name != "bfloat16" and not name.startswith("float8_"):
-        array = tensor.numpy()
-        return array
+        return np.asarray(tensor.numpy())
     # PyTorch cannot export the types that NumPy lacks, but it can export their bits.
     dtype = dtypes.as_dtype(name)
-    array = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.size}")).numpy()
-    return array.view(dtype.dtype)
+    bits = tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.size}")).numpy()
+    return np.asarray(bits).view(dtype.dtype)

@@ -98,6 +98,8 @@ def enforce(
         for saved, reasons in verdicts:
             if saved.name == just_saved and not {LATEST, LAST_SAVED}.intersection(reasons):
                 reasons.append(LAST_SAVED)
+        if state.stamp is None and not just_saved:  # A folder without a state file stays so.
+            return
         # TensorFlow's manager deletes whatever is listed, so what stays for good is left out.
         listed = [
             saved

@@ -27,7 +27,7 @@ _NO_STORAGE = ("init", "cleanup", "translate_name", "stat_open_file")
 
 
 class Watched:
-    """A plugin under another scheme. It calls `around` for each storage call, and counts handles."""
+    """A plugin under another scheme. Storage calls go through `around`; handles are counted."""
 
     def __init__(self, scheme, around=None, *, basic=False):
         self.around = around or (lambda slot, call: call())

@@ -195,13 +195,13 @@ def test_takes_over_from_tensorflow_and_hands_back(tf, tmp_path):
     assert ours.steps == [1, 3, 4] and ours.restore()["layer"]["w"] == 4
     with mock.patch("time.time", return_value=time.time() + 3700):
         for step in (5, 6, 7):
-            ours.save(step, {"layer": {"w": np.float32(step)}})
+            ours.save(step, {"layer": {"w": np.float32(step)}, "save_counter": step})
         assert ours.steps == [1, 5, 6, 7]
         theirs = tf.train.CheckpointManager(model, tmp_path, 2)
     assert theirs.checkpoints == ours.checkpoints[-2:]
     model.restore(theirs.latest_checkpoint).assert_consumed()
     assert variable.numpy() == 7
-    theirs.save(8)
+    theirs.save()
     assert ours.steps == [1, 5, 7, 8]
 
 

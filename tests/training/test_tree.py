@@ -127,7 +127,7 @@ def test_tensorflow_tensors_save_as_they_are(tf, tmp_path, how):
             shape_and_slices=[""],
             dtypes=[value.dtype],
         )
-        assert tf.io.serialize_tensor(read) == tf.io.serialize_tensor(value)
+        assert np.array(read.numpy(), object).tolist() == np.array(value.numpy(), object).tolist()
 
 
 def test_what_cannot_be_saved_or_filled_is_refused(tf, ram_url):

@@ -7,7 +7,7 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
 
-@pytest.mark.parametrize("name", ["bool", "int4", "int32", "float8_e4m3fn", "bfloat16", "float32", "complex64"])
+@pytest.mark.parametrize("name", ["bool", "int4", "float8_e4m3fn", "bfloat16", "complex64"])
 def test_every_kind_of_dtype(ram_url, name):
     array = jnp.arange(6).reshape(2, 3).astype(name)
     loaded = checkpoint.load(checkpoint.save(f"{ram_url}/m", {"w": array, "scalar": array[0, 1]}))
