@@ -17,6 +17,7 @@ from tffs.plugins import replies
 from tffs.plugins.objects import ObjectFilesystem
 from tffs.plugins.remote import CONCURRENCY
 from tffs.plugins.retry import Retry
+from tffs.plugins.s3_ranges import RangeRequests
 from tffs.plugins.store import ABSENT, WRITE_ID, Head, Key, Page, Store, Write
 from tffs.plugins.uploads import PartSizes, publish
 
@@ -174,6 +175,7 @@ class _S3Store(Store):
             self._client = _new_client(settings, timeout)
         except Exception as error:
             raise _translate(error, "", "") from None
+        self._ranges = RangeRequests(self._client)
         self._endpoint = self._client.meta.endpoint_url
         self._additional = settings.s3_additional_kwargs | settings.req_kw
         self._checksums = self._client.meta.config.request_checksum_calculation == "when_supported"
@@ -215,12 +217,17 @@ class _S3Store(Store):
         return Head(statistics, metadata.get(WRITE_ID))
 
     def read(self, key: Key, version: str, offset: int, buffer: memoryview) -> None:
-        span = replies.range_header(offset, buffer)
-        reply = self.call("get_object", key, Range=span, IfMatch=version)
-        with reply["Body"] as stream:
-            if reply.get("ETag", version) != version:  # The server ignored the condition.
-                raise errors.ConflictError("the object has another version")
-            replies.receive_range(stream, offset, buffer, self._endpoint)
+        get_object = functools.partial(self.call, "get_object", key, IfMatch=version)
+        try:
+            reply = self._ranges.get(
+                (key, version), replies.range_header(offset, buffer), get_object
+            )
+        except Exception as error:
+            raise _translate(error, key.bucket, self._endpoint) from None
+        if reply.headers.get("ETag", version) != version:  # The server ignored the condition.
+            reply.close()
+            raise errors.ConflictError("the object has another version")
+        replies.receive_range(reply, offset, buffer, self._endpoint)
 
     def list_page(self, prefix: Key, delimited: bool, limit: int, token: str | None) -> Page:
         parameters = {"Delimiter": "/"} if delimited else {}

@@ -11,7 +11,7 @@ import pytest
 from tests.cloud.helpers import full_report, same, write
 from tests.servers import s3
 from tests.servers.process import environment
-from tests.servers.proxy import Proxy, Reply, error_reply, once
+from tests.servers.proxy import FAULTS, Proxy, Reply, error_reply, once
 from tffs import errors, registry
 from tffs.parts import MEMORY_BUDGET
 from tffs.plugins.uploads import PartSizes
@@ -120,6 +120,18 @@ def test_a_long_read_is_split_pinned_and_keeps_its_connections(s3_server, s3_url
         for offset in range(20):
             file.read(offset, 1, bulk=True)
     assert len({request.client for request in s3_proxy.requests}) <= 3
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, error_reply(400, "ExpiredToken")], ids=str)
+def test_reads_that_share_a_signature_survive_each_fault(
+    s3_server, s3_url, s3_proxy, configure, fault
+):
+    s3_server.put(f"{s3_url}/a", b"0123456789")
+    with configure("s3", timeout=0.5).new_random_access_file(f"{s3_url}/a") as file:
+        assert [file.read(0, 2, bulk=True), file.read(2, 3, bulk=True)] == [b"01", b"234"]
+        assert len({r.headers["amz-sdk-invocation-id"] for r in s3_proxy.requests[1:]}) == 1
+        s3_proxy.fault_for = once(fault)
+        assert file.read(5, 4, bulk=True) == b"5678"
 
 
 def test_a_server_that_ignores_if_match_cannot_mix_versions(s3_server, s3_url, s3_proxy):

@@ -1,0 +1,164 @@
+"""MinIO on loopback, direct and behind a link that behaves like S3's.
+
+The peers have no checkpoint format. They move the same tensors' bytes, as one object, and take the
+same CRC-32C of them.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import obstore
+from fastcrc import crc32
+from obstore.store import S3Store
+from s3fs import S3FileSystem
+
+import tffs
+from benchmarks import workloads
+from benchmarks.harness import Row, best_times, compare, within
+from benchmarks.memory import extra_megabytes
+from tests.servers import s3
+from tests.servers.proxy import Proxy
+from tests.servers.slow_link import slow_link
+from tffs import checkpoint
+from tffs.registry import filesystem_for
+
+BUCKET = "bench"
+PREFIX = f"s3://{BUCKET}/model"
+RANGE_SIZE, PARTS_IN_FLIGHT = 8 << 20, 16
+
+Jobs = dict[str, Callable[[], object]]
+
+
+class Peers:
+    def __init__(self, endpoint: str, tensors: workloads.Tensors) -> None:
+        self._pieces = [array.reshape(-1).data.cast("B") for array in tensors.values()]
+        self._size = sum(map(len, self._pieces))
+        self._s3fs = S3FileSystem(endpoint_url=endpoint, skip_instance_cache=True)
+        self._s3fs.connect()
+        self._obstore = S3Store(BUCKET, endpoint=endpoint, client_options={"allow_http": True})
+
+    def saves(self) -> Jobs:
+        return {"s3fs file": self._save_s3fs_file, "obstore": self._save_obstore}
+
+    def loads(self) -> Jobs:
+        return {
+            "s3fs file": self._load_s3fs_file,
+            "s3fs ranges": lambda: _checked([self._s3fs.cat_file(f"{BUCKET}/raw")]),
+            "obstore": self._load_obstore,
+        }
+
+    def _save_s3fs_file(self) -> None:
+        with self._s3fs.open(f"{BUCKET}/raw", "wb") as file:
+            for piece in _checked(self._pieces):
+                file.write(piece)
+
+    def _save_obstore(self) -> None:
+        parts = (
+            piece[start : start + RANGE_SIZE]
+            for piece in _checked(self._pieces)
+            for start in range(0, len(piece), RANGE_SIZE)
+        )
+        tuning = {"chunk_size": RANGE_SIZE, "max_concurrency": PARTS_IN_FLIGHT}
+        obstore.put(self._obstore, "raw", parts, **tuning)
+
+    def _load_s3fs_file(self) -> object:
+        with self._s3fs.open(f"{BUCKET}/raw") as file:
+            return _checked([file.read(len(piece)) for piece in self._pieces])
+
+    def _load_obstore(self) -> object:
+        """`get_ranges` would merge neighbours into one request, on one connection."""
+
+        def fetch(start: int) -> object:
+            end = min(start + RANGE_SIZE, self._size)
+            return _checked([obstore.get_range(self._obstore, "raw", start=start, end=end)])
+
+        with ThreadPoolExecutor(PARTS_IN_FLIGHT) as threads:
+            return list(threads.map(fetch, range(0, self._size, RANGE_SIZE)))
+
+
+def _checked(pieces: list) -> list:
+    for piece in pieces:
+        crc32.iscsi(piece)
+    return pieces
+
+
+def transfers(
+    where: str, endpoint: str, tensors: workloads.Tensors, targets: dict[str, float], repeat: int
+) -> Iterator[Row]:
+    """An s3fs file, which takes many times as long as the rest, gets a third of the rounds."""
+    peers = Peers(endpoint, tensors)
+    ours = {
+        "save": partial(checkpoint.save, PREFIX, tensors),
+        "load": partial(checkpoint.load, PREFIX),
+    }
+    with s3.pointed_at(endpoint):
+        filesystem_for(PREFIX).exists(PREFIX)  # Makes the client, as `Peers` did theirs.
+        for job, theirs in (("save", peers.saves()), ("load", peers.loads())):
+            slow = {"s3fs file": theirs.pop("s3fs file")}
+            best = best_times({"tffs": ours[job], **theirs}, repeat)
+            best |= best_times(slow, max(1, repeat // 3))
+            goals = {"s3fs file": targets[job], "obstore": targets.get("obstore")}
+            for peer in (*slow, *theirs):
+                yield Row(f"{job} large, {where}", best["tffs"], peer, best[peer], goals.get(peer))
+
+
+def small_reads(where: str, endpoint: str, url: str, rounds: int) -> Iterator[Row]:
+    """Random reads of 4 KiB, over and over, from a file of 32 MiB. The cache starts empty."""
+    offsets = random.Random(0).sample(range((32 << 20) - 4096), 50) * rounds
+
+    with s3.pointed_at(endpoint):
+        cached = filesystem_for(url)
+        tffs.configure("s3", cache_max_bytes=0)
+        uncached = filesystem_for(url)
+        tffs.configure("s3", cache_max_bytes=None)
+
+        def read_all(fs) -> None:
+            with fs.new_random_access_file(url) as file:
+                for offset in offsets:
+                    file.read(offset, 4096)
+
+        cached.stat(url), uncached.stat(url)
+        yield from compare(
+            f"{len(offsets):,} small random reads, {where}",
+            partial(read_all, cached),
+            {"tffs without the cache": partial(read_all, uncached)},
+            {"tffs without the cache": 10},
+            repeat=2,
+            before=cached.flush_caches,
+        )
+
+
+def requests_and_bytes(endpoint: str) -> Iterator[Row]:
+    prefix = f"s3://{BUCKET}/many"
+    checkpoint.save(prefix, workloads.many())
+    index_size = filesystem_for(prefix).get_file_size(f"{prefix}.index")
+    with Proxy(endpoint) as proxy, s3.pointed_at(proxy.endpoint):
+        checkpoint.load(prefix)
+        yield within("load many: requests", len(proxy.requests), 30, "requests")
+        proxy.requests.clear()
+        checkpoint.list_variables(prefix)
+        fetched = sum(request.received for request in proxy.requests)
+        yield within("list many: bytes, against the index's size", fetched, index_size, "B")
+
+
+def run(workdir: Path) -> Iterator[Row]:
+    if not s3.has_minio():
+        print("Skipped: no `minio` is on PATH.")
+        return
+    tensors = workloads.large()
+    with s3.s3_server(workdir) as server, slow_link(server.endpoint) as slow:
+        url = server.new_bucket(BUCKET) + "/small"
+        server.put(url, random.Random(0).randbytes(32 << 20))
+        direct = {"load": 3.0, "save": 2.5, "obstore": 1.0}
+        yield from transfers("direct", server.endpoint, tensors, direct, repeat=3)
+        yield from transfers("S3-like link", slow, tensors, {"load": 5.0, "save": 5.0}, repeat=1)
+        yield from small_reads("direct", server.endpoint, url, rounds=40)
+        yield from requests_and_bytes(server.endpoint)
+        warm = f"checkpoint.list_variables({PREFIX!r})"
+        load, save = f"checkpoint.load({PREFIX!r})", f"checkpoint.save({PREFIX!r}, tensors)"
+        yield within("load large: memory beyond the result", extra_megabytes(load, warm), 128, "MB")
+        setup = f"{warm}; tensors = workloads.large()"
+        yield within("save large: added memory", extra_megabytes(save, setup), 256, "MB")
