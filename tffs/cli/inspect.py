@@ -1,36 +1,150 @@
 """`tffs inspect`."""
 
+import functools
 import json
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import click
 
-from tffs import checkpoint, uri
-from tffs.cli import output
+from tffs.checkpoint.sources import natural_key
+from tffs.checkpoint.store import TensorInfo
+from tffs.checkpoint.tools.describing import Branch, Description, describe
+from tffs.cli import options, output
+
+_BAR_WIDTH = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-@click.command("inspect")
-@click.argument("path")
+@click.command(
+    "inspect",
+    epilog=options.examples(
+        "inspect s3://bucket/run",
+        "inspect run/ckpt-1000 --select kernel --sort bytes",
+        "inspect model.safetensors --tree --depth 2",
+    ),
+)
+@click.argument("path", type=options.PATH)
+@options.select
+@options.exclude
+@click.option(
+    "--sort",
+    type=click.Choice(["name", "bytes", "elements", "dtype"]),
+    help="Sizes go largest first. The default is the stored order.",
+)
+@click.option("--tree", is_flag=True, help="Roll sizes up along the slashes in names.")
+@click.option("--depth", type=click.IntRange(1), help="Levels of the tree. Implies --tree.")
+@options.keys
 @output.json_option
-def command(path: str, as_json: bool) -> None:
-    """List a checkpoint's tensors. Reads only the index."""
-    with checkpoint.load_checkpoint(path) as reader:
-        infos, metadata = [reader.info(name) for name in reader], reader.metadata
-    elements, nbytes = sum(info.size for info in infos), sum(info.nbytes for info in infos)
+def command(
+    path: str,
+    select: tuple[str, ...],
+    exclude: tuple[str, ...],
+    sort: str | None,
+    tree: bool,
+    depth: int | None,
+    keys: bool,
+    as_json: bool,
+) -> None:
+    """List a checkpoint's tensors, without reading their values."""
+    found = describe(path, select=select, exclude=exclude)
+    names = {} if keys else found.readable_names
+    orders: dict[str, Callable[[TensorInfo], Any]] = {
+        "name": lambda info: natural_key(names.get(info.name, info.name)),
+        "bytes": lambda info: -info.nbytes,
+        "elements": lambda info: -info.size,
+        "dtype": lambda info: info.dtype.name,
+    }
+    if sort:
+        found.tensors.sort(key=orders[sort])
+    root = found.tree(depth, readable=not keys) if tree or depth else None
     if as_json:
-        tensors = [
-            {"name": name, "dtype": dtype.name, "shape": shape, "bytes": size, "slices": slices}
-            for name, dtype, shape, size, slices in infos
-        ]
-        totals = {"tensors": len(infos), "elements": elements, "bytes": nbytes}
-        about = {"prefix": uri.redact(reader.prefix), "format": reader.format, "metadata": metadata}
-        output.print_json(about | {"tensors": tensors, "totals": totals})
+        output.print_json(_as_json(found, root))
         return
+    if root:
+        header = "name", "bytes", "share", " ", "contents"
+        rows = list(_tree_rows(root, None, root.nbytes or 1, sort == "bytes"))
+        output.print_table(header, rows, {"bytes", "share"})
+    else:
+        _print_list(found.tensors, names)
+    _print_totals(found)
+
+
+def _print_list(infos: list[TensorInfo], names: dict[str, str]) -> None:
+    shape_text = functools.cache(lambda shape: str(list(shape)))
+    size_text = functools.cache(output.human_bytes)
     rows = [
-        (name, dtype.name, str(list(shape)), output.human_bytes(size), str(slices or ""))
-        for name, dtype, shape, size, slices in infos
+        (names.get(key, key), dtype.name, shape_text(shape), size_text(size), str(slices or ""))
+        for key, dtype, shape, size, slices in infos
     ]
     output.print_table(("name", "dtype", "shape", "bytes", "slices"), rows, {"bytes", "slices"})
-    counts = output.counted(len(infos), "tensor"), output.counted(elements, "element")
-    click.echo(f"\n{', '.join(counts)}, {output.human_bytes(nbytes)}")
-    if metadata:
-        click.echo(f"metadata: {output.printable(json.dumps(metadata, ensure_ascii=False))}")
+
+
+def _print_totals(found: Description) -> None:
+    totals = found.totals()
+    click.echo()
+    for part in ("model", "optimizer", "all") if totals["optimizer"].tensors else ("all",):
+        tensors, elements, nbytes = totals[part]
+        counts = output.counted(tensors, "tensor"), output.counted(elements, "element")
+        label = f"{part + ':':<11}" if totals["optimizer"].tensors else ""
+        click.echo(f"{label}{', '.join(counts)}, {output.human_bytes(nbytes)}")
+    if found.metadata:
+        click.echo(f"metadata: {output.printable(json.dumps(found.metadata, ensure_ascii=False))}")
+
+
+def _bar(share: float) -> str:
+    full, eighths = divmod(round(share * _BAR_WIDTH * 8), 8)
+    return ("█" * full + _EIGHTHS[eighths]).rstrip()
+
+
+def _tree_rows(
+    parent: Branch, indent: str | None, total: int, by_size: bool
+) -> Iterator[tuple[str, ...]]:
+    children = sorted(
+        parent.children.items(),
+        key=lambda child: (-child[1].nbytes * by_size, natural_key(child[0])),
+    )
+    for number, (name, branch) in enumerate(children, 1):
+        while len(branch.children) == 1 and not branch.info:  # A chain takes one line.
+            [(component, branch)] = branch.children.items()
+            name += f"/{component}"
+        joint, below = ("└ ", "  ") if number == len(children) else ("├ ", "│ ")
+        contents = output.counted(branch.tensors, "tensor")
+        if branch.info and branch.tensors == 1:
+            contents = output.type_of(branch.info)
+        share = branch.nbytes / total
+        label = name if indent is None else indent + joint + name
+        yield label, output.human_bytes(branch.nbytes), f"{share:.0%}", _bar(share), contents
+        yield from _tree_rows(branch, "" if indent is None else indent + below, total, by_size)
+
+
+def _as_json(found: Description, root: Branch | None) -> dict[str, Any]:
+    names, state = found.readable_names, found.optimizer_keys
+    tensors = [
+        {
+            "name": key,
+            "readable_name": names.get(key, key),
+            "dtype": dtype.name,
+            "shape": shape,
+            "bytes": size,
+            "slices": slices,
+            "optimizer": key in state,
+        }
+        for key, dtype, shape, size, slices in found.tensors
+    ]
+    totals = {
+        part: dict(zip(("tensors", "elements", "bytes"), sums, strict=True))
+        for part, sums in found.totals().items()
+    }
+    report: dict[str, Any] = {
+        "prefix": found.prefix,
+        "format": found.format,
+        "metadata": found.metadata,
+    }
+    report |= {"tensors": tensors, "totals": totals.pop("all") | totals}
+    return report | ({"tree": _tree_json(root)} if root else {})
+
+
+def _tree_json(branch: Branch) -> dict[str, Any]:
+    children = {name: _tree_json(child) for name, child in branch.children.items()}
+    return {"tensors": branch.tensors, "bytes": branch.nbytes, "children": children}

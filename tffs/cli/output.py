@@ -2,10 +2,16 @@
 
 import json
 import math
+import shutil
+import sys
+import time
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import click
+
+from tffs import uri
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -17,12 +23,24 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def warn(message: str) -> None:
+    click.echo(f"tffs: {printable(message)}", err=True)
+
+
 def human_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024 or unit == "TiB":
             break
         size /= 1024
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def human_time(seconds: float) -> str:
+    """In the local time zone. Empty where the storage keeps no time."""
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else ""
+    except (OverflowError, ValueError, OSError):
+        return ""
 
 
 def counted(count: int, noun: str) -> str:
@@ -48,13 +66,64 @@ def _finite(value: Any) -> Any:
 def print_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], right_aligned: Collection[str] = ()
 ) -> None:
-    """One line a row, never cut or wrapped, so that names can be copied and piped."""
-    columns = [list(map(printable, column)) for column in zip(header, *rows, strict=True)]
-    for column in columns:
-        width = max(map(len, column))
-        pad = str.rjust if column[0] in right_aligned else str.ljust
-        column[:] = [pad(cell, width) for cell in column]
-    first, *rest = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
-    click.secho(first, bold=True)
-    if rest:
-        click.echo("\n".join(rest))
+    """Nothing is cut, so that names can be copied. A column with no content is left out.
+
+    A pipe gets one line a row. In a terminal, a first cell that is too long gets a line of its own.
+    """
+    if not rows:
+        return
+    columns = [[row[number] for row in rows] for number in range(len(header))]
+    titled = [[title, *cells] for title, cells in zip(header, columns, strict=True) if any(cells)]
+    names, *others = map(_printable_column, titled)
+    padded = [_padded(column, column[0] in right_aligned) for column in others]
+    limit = sys.maxsize
+    if sys.stdout.isatty():
+        taken = sum(len(column[0]) + 2 for column in padded)
+        limit = max(shutil.get_terminal_size().columns - taken, len(names[0]))
+    lines = map("  ".join, zip(_padded(names, False, limit), *padded, strict=True))
+    click.secho(next(lines).rstrip(), bold=True)
+    sys.stdout.write("\n".join(map(str.rstrip, lines)) + "\n")
+
+
+def _printable_column(cells: list[str]) -> list[str]:
+    return cells if "".join(cells).isprintable() else list(map(printable, cells))
+
+
+def _width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+
+
+def _padded(cells: list[str], is_right_aligned: bool, limit: int = sys.maxsize) -> list[str]:
+    pad = str.rjust if is_right_aligned else str.ljust
+    is_plain = "".join(cells).isascii()
+    widths = list(map(len if is_plain else _width, cells))
+    width = max(widths) if max(widths) <= limit else limit
+    if is_plain and max(widths) <= limit:
+        return [pad(cell, width) for cell in cells]
+    return [
+        pad(cell, width + len(cell) - used) if used <= width else f"{cell}\n{' ' * width}"
+        for cell, used in zip(cells, widths, strict=True)
+    ]
+
+
+def type_of(info: Any) -> str:
+    """A `TensorInfo`'s dtype and shape, such as `float32 [2, 3]`."""
+    return f"{info.dtype.name} {list(info.shape)}"
+
+
+def tensor_json(info: Any) -> dict[str, Any] | None:
+    return info and {"name": info.name, "dtype": info.dtype.name, "shape": info.shape}
+
+
+def print_written(written: Any, as_json: bool, verb: str = "Wrote", **more: Any) -> None:
+    """Reports a `Written`."""
+    path = uri.redact(written.path)
+    if as_json:
+        sizes = {"tensors": written.tensors, "bytes": written.nbytes}
+        print_json({"path": path, **sizes, "notes": written.notes, **more})
+        return
+    for note in written.notes:
+        warn(f"note: {note}")
+    sizes_text = f"{counted(written.tensors, 'tensor')}, {human_bytes(written.nbytes)}"
+    click.echo(f"{verb} {printable(path)}: {sizes_text}")

@@ -1,17 +1,86 @@
 """`tffs show`."""
 
+import base64
+import contextlib
+import sys
+from typing import Any
+
 import click
+import numpy as np
 
-from tffs import checkpoint
-from tffs.cli import output
+from tffs import errors
+from tffs.checkpoint import Variant
+from tffs.checkpoint.indexing import parse_index
+from tffs.checkpoint.tools.names import Names
+from tffs.checkpoint.tools.opening import open_any
+from tffs.checkpoint.tools.previewing import preview
+from tffs.cli import options, output
 
 
-@click.command("show")
-@click.argument("path")
-@click.argument("name")
-def command(path: str, name: str) -> None:
-    """Print a tensor's values."""
-    with checkpoint.load_checkpoint(path) as reader:
-        info, values = reader.info(name), reader.get_tensor(name)
-    click.echo(f"{output.printable(name)}  {info.dtype.name} {list(info.shape)}")
-    click.echo(str(values))
+def _parse_slice(_context: click.Context, _parameter: Any, text: str) -> tuple[Any, ...]:
+    def parse(item: str) -> Any:
+        if ":" in item:
+            return slice(*(int(bound) if bound.strip() else None for bound in item.split(":")))
+        return ... if item.strip() == "..." else int(item)
+
+    inner = text.strip().removeprefix("[").removesuffix("]").removesuffix(",")
+    try:
+        return tuple(map(parse, inner.split(","))) if inner else ()
+    except (ValueError, TypeError):
+        raise click.BadParameter(f"{text!r} is not an index such as 0:10,::2 or ...,-1") from None
+
+
+def _complete_name(context: click.Context, _parameter: Any, start: str) -> list[str]:
+    with contextlib.suppress(errors.TffsError), open_any(context.params["path"]) as reader:
+        readable = Names.as_far_as_readable(reader).readable
+        names = (readable.get(key, key) for key in reader)
+        return [name for name in names if name.startswith(start) and name.isprintable()]
+    return []
+
+
+@click.command(
+    "show",
+    epilog=options.examples(
+        "show run/ckpt-1000 dense/bias", "show run/ckpt-1000 embedding --slice 100:104,:8"
+    ),
+)
+@click.argument("path", type=options.PATH)
+@click.argument("name", shell_complete=_complete_name)
+@click.option(
+    "--slice",
+    "index",
+    default="",
+    metavar="INDEX",
+    callback=_parse_slice,
+    help="Only this part, as NumPy indexes it.",
+)
+@click.option("--all", "in_full", is_flag=True, help="Print every value, as --json does.")
+@output.json_option
+def command(path: str, name: str, index: tuple[Any, ...], in_full: bool, as_json: bool) -> None:
+    """Print a tensor's values. NAME is a key, or a name from `tffs inspect`."""
+    with open_any(path) as reader:
+        key = name if name in reader else Names.as_far_as_readable(reader).key_of(name)
+        info = reader.info(key)
+        try:
+            parse_index(index, info.shape)
+        except errors.TffsError as error:
+            raise error.at(reader.prefix, key)
+        if as_json:
+            values = reader.get_slice(key)[index if ... in index else (*index, ...)]
+            shown = {"slice_shape": values.shape, "values": _plain(values.tolist())}
+            output.print_json({**(output.tensor_json(info) or {}), **shown})
+            return
+        with np.printoptions(threshold=sys.maxsize if in_full else None):
+            text = preview(reader, key, index)
+    click.secho(f"{output.printable(name)}  {output.type_of(info)}", bold=True)
+    click.echo(text)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    if isinstance(value, Variant):
+        return {"base64": base64.b64encode(value.serialized).decode()}
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value

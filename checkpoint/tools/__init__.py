@@ -1,0 +1,1 @@
+"""Whole-checkpoint jobs, one module each. All stream, in bounded memory."""

@@ -1,0 +1,80 @@
+"""Listing a checkpoint: its tensors, their readable names, and where the bytes are."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tffs import uri
+from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
+from tffs.checkpoint.store import TensorInfo
+from tffs.checkpoint.tools.names import Names, Patterns
+from tffs.checkpoint.tools.opening import open_any
+
+
+class Totals(NamedTuple):
+    tensors: int
+    elements: int
+    nbytes: int
+
+
+@dataclass
+class Branch:
+    """All the tensors whose names start with the same components."""
+
+    tensors: int = 0
+    nbytes: int = 0
+    children: dict[str, "Branch"] = field(default_factory=dict)
+    info: TensorInfo | None = None
+    """The tensor with exactly this name, if there is one."""
+
+
+@dataclass(frozen=True)
+class Description:
+    prefix: str
+    format: str
+    metadata: dict[str, Any]
+    tensors: list[TensorInfo]
+    readable_names: dict[str, str]
+    """By key, for the keys that have one."""
+    optimizer_keys: set[str]
+
+    def totals(self) -> dict[str, Totals]:
+        """For `all` the tensors, the `model`'s and the `optimizer`'s. The graph is only in all."""
+        apart = self.optimizer_keys | {OBJECT_GRAPH_KEY}
+        others = [info for info in self.tensors if info.name in apart]
+        everything = _total(self.tensors)
+        model = Totals(*(a - b for a, b in zip(everything, _total(others), strict=True)))
+        optimizer = _total([info for info in others if info.name != OBJECT_GRAPH_KEY])
+        return {"all": everything, "model": model, "optimizer": optimizer}
+
+    def tree(self, depth: int | None = None, *, readable: bool = True) -> Branch:
+        """Sizes rolled up along the slashes in names, down to `depth` levels."""
+        root = Branch()
+        names = self.readable_names if readable else {}
+        for info in self.tensors:
+            components = names.get(info.name, info.name).split("/")
+            branches = [root]
+            for component in components[:depth]:
+                children = branches[-1].children
+                branches.append(children.get(component) or children.setdefault(component, Branch()))
+            for branch in branches:
+                branch.tensors += 1
+                branch.nbytes += info.nbytes
+            if len(branches) > len(components):
+                branches[-1].info = info
+        return root
+
+
+def _total(infos: Sequence[TensorInfo]) -> Totals:
+    shapes: Iterable[tuple[int, ...]] = (info.shape for info in infos)
+    return Totals(len(infos), sum(map(math.prod, shapes)), sum(info.nbytes for info in infos))
+
+
+def describe(path: uri.PathLike, *, select: Patterns = (), exclude: Patterns = ()) -> Description:
+    """Reads only the list of tensors, and the object graph if there is one."""
+    with open_any(path) as reader:
+        names = Names.as_far_as_readable(reader)
+        infos = list(map(reader.info, names.chosen(select, exclude)))
+        about = uri.redact(reader.prefix), reader.format, reader.metadata
+        return Description(*about, infos, names.readable, names.optimizer_keys)

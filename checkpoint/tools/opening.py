@@ -1,0 +1,63 @@
+"""Opening a checkpoint, a safetensors file or an .npz file through one kind of reader."""
+
+from tffs import errors, uri
+from tffs.checkpoint import paths
+from tffs.checkpoint.reader import CheckpointReader
+from tffs.checkpoint.store import Store
+
+SAFETENSORS_SUFFIX = ".safetensors"
+SHARD_INDEX_SUFFIX = ".index.json"
+NPZ_SUFFIX = ".npz"
+
+_MODEL_FILE = "model" + SAFETENSORS_SUFFIX  # What a Hugging Face model's folder holds.
+
+
+class StoreReader(CheckpointReader):
+    """A reader over a store that is open already."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self.prefix = prefix
+        self._store = store
+        self._is_closed = False
+        self._sliced = {}
+
+
+def is_safetensors(url: str) -> bool:
+    return _name(url).removesuffix(SHARD_INDEX_SUFFIX).endswith(SAFETENSORS_SUFFIX)
+
+
+def is_npz(url: str) -> bool:
+    return _name(url).endswith(NPZ_SUFFIX)
+
+
+def open_any(path: uri.PathLike) -> CheckpointReader:
+    """As `load_checkpoint`, but it also takes `.safetensors`, its `.index.json`, and `.npz`."""
+    url = paths.expand(path)
+    if is_npz(url):
+        from tffs.checkpoint.tools.npz_file import NpzStore
+
+        return StoreReader(NpzStore(paths.absolute(url)), url)
+    if is_safetensors(url):
+        return _open_safetensors(_safetensors_file(url) or url)
+    try:
+        return CheckpointReader(url)
+    except errors.NotFoundError:
+        if model := _safetensors_file(uri.join(url, _MODEL_FILE)):
+            return _open_safetensors(model)
+        raise
+
+
+def _name(url: str) -> str:
+    """A signed link's query is no part of the file's name."""
+    return uri.redact(url).removesuffix("?***")
+
+
+def _safetensors_file(url: str) -> str | None:
+    return next(filter(paths.is_file, (url, url + SHARD_INDEX_SUFFIX)), None)
+
+
+def _open_safetensors(url: str) -> CheckpointReader:
+    from tffs.checkpoint.tools.safetensors_file import SafetensorsStore
+
+    is_sharded = _name(url).endswith(SHARD_INDEX_SUFFIX)
+    return StoreReader(SafetensorsStore(paths.absolute(url), is_sharded), url)

@@ -1,0 +1,41 @@
+"""Reading just enough of a tensor to print it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tffs.checkpoint.boxes import Selection
+from tffs.checkpoint.dtypes import Array
+from tffs.checkpoint.indexing import parse_index
+from tffs.checkpoint.reader import CheckpointReader
+
+_MAX_READ_SIZE = 4 << 20
+
+
+def preview(reader: CheckpointReader, name: str, index: Any = ()) -> str:
+    """What NumPy would print for `tensor[index]`, without reading what it would leave out."""
+    tensor, itemsize = reader.get_slice(name), reader.info(name).dtype.size
+    selection, view = parse_index(index, tensor.shape)
+    options = np.get_printoptions()
+    if math.prod(map(len, selection)) <= options["threshold"] or not itemsize:
+        return str(tensor[index])
+    edge = options["edgeitems"]
+
+    def edges(chosen: Selection) -> Array:
+        """Shortens long axes to their ends and one more, which makes NumPy print its dots."""
+        axis = next((axis for axis, one in enumerate(chosen) if len(one) > 2 * edge + 1), None)
+        if axis is None or math.prod(map(len, chosen)) * itemsize <= _MAX_READ_SIZE:
+            return np.asarray(tensor[tuple(slice(r.start, r.stop, r.step) for r in chosen)])
+        ends = chosen[axis][: edge + 1], chosen[axis][len(chosen[axis]) - edge :]
+        halves = [edges((*chosen[:axis], end, *chosen[axis + 1 :])) for end in ends]
+        return np.concatenate([shortened(half, axis) for half in halves], axis)
+
+    def shortened(array: Array, apart: int) -> Array:
+        for axis, length in enumerate(array.shape):
+            if axis != apart and length > 2 * edge + 1:
+                array = array.take([*range(edge + 1), *range(length - edge, length)], axis)
+        return array
+
+    with np.printoptions(threshold=0):
+        return str(edges(selection)[view])

@@ -1,0 +1,186 @@
+"""Statistics of each tensor, in one pass."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tffs import uri
+from tffs.checkpoint.dtypes import Array, Shape
+from tffs.checkpoint.store import TensorInfo
+from tffs.checkpoint.tools.names import Names, Patterns
+from tffs.checkpoint.tools.opening import open_any
+from tffs.checkpoint.tools.streaming import Progress, map_blocks, stream
+
+MAX_BINS = 16
+_MIN_EXPONENT = -1000  # Its inverse power is still a float.
+_FLOAT64_DIGITS = 53
+
+
+class Histogram(NamedTuple):
+    """Bin `i` counts the values from `start + i * width` up to the next bin's."""
+
+    start: float
+    width: float
+    counts: list[int]
+
+
+class TensorStats(NamedTuple):
+    """`min` to `histogram` cover the finite values, and are None if there are none.
+
+    Complex numbers count by their magnitude.
+    """
+
+    info: TensorInfo
+    readable_name: str
+    zeros: int
+    nans: int
+    infs: int
+    first_non_finite: Shape | None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    histogram: Histogram | None = None
+
+
+class _Spread(NamedTuple):
+    """Some finite values. The last three fields count in units of `2 ** exponent`.
+
+    That unit is the width of a bin, so bins merge exactly, and no square overflows.
+    """
+
+    size: int
+    low: Any
+    high: Any
+    exponent: int
+    mean: float
+    squares: float
+    """The sum of squared distances from the mean."""
+    bins: dict[int, int]
+
+    def coarsened(self, exponent: int) -> "_Spread":
+        shift = exponent - self.exponent
+        if not shift:
+            return self
+        bins: dict[int, int] = {}
+        for number, count in self.bins.items():
+            bins[number >> shift] = bins.get(number >> shift, 0) + count
+        moments = math.ldexp(self.mean, -shift), math.ldexp(self.squares, -2 * shift)
+        return _Spread(self.size, self.low, self.high, exponent, *moments, bins)
+
+    def merged(self, other: "_Spread") -> "_Spread":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        exponent = max(self.exponent, other.exponent, _exponent_for(low, high))
+        a, b = self.coarsened(exponent), other.coarsened(exponent)
+        size, gap = a.size + b.size, b.mean - a.mean
+        squares = a.squares + b.squares + gap * gap * a.size * b.size / size
+        bins = a.bins | {number: a.bins.get(number, 0) + n for number, n in b.bins.items()}
+        return _Spread(size, low, high, exponent, a.mean + gap * b.size / size, squares, bins)
+
+
+@dataclass
+class _Tally:
+    zeros: int = 0
+    nans: int = 0
+    infs: int = 0
+    first_non_finite: int | None = None
+    spread: _Spread | None = None
+
+    def add(self, later: "_Tally") -> None:
+        self.zeros += later.zeros
+        self.nans += later.nans
+        self.infs += later.infs
+        if self.first_non_finite is None:
+            self.first_non_finite = later.first_non_finite
+        if later.spread:
+            self.spread = self.spread.merged(later.spread) if self.spread else later.spread
+
+    def result(self, info: TensorInfo, readable_name: str) -> TensorStats:
+        position = position_in(info.shape, self.first_non_finite)
+        counts = info, readable_name, self.zeros, self.nans, self.infs, position
+        if self.spread is None:
+            return TensorStats(*counts)
+        size, low, high, exponent, mean, squares, bins = self.spread
+        unit, first = 2.0**exponent, min(bins)
+        heights = [bins.get(number, 0) for number in range(first, max(bins) + 1)]
+        histogram = Histogram(first * unit, unit, heights)
+        mean = float(min(max(mean * unit, low), high))
+        std = math.sqrt(squares / size) * unit if low != high else 0.0
+        return TensorStats(*counts, low, high, mean, std, histogram)
+
+
+def position_in(shape: Shape, flat: int | None) -> Shape | None:
+    return None if flat is None else tuple(map(int, np.unravel_index(flat, shape)))
+
+
+def _exponent_for(low: float, high: float) -> int:
+    """Of the narrowest power of two with which few enough bins span the range."""
+    exponent = math.frexp(max(-low, high))[1] - _FLOAT64_DIGITS if low or high else _MIN_EXPONENT
+    exponent = max(exponent, 0 if isinstance(low, int) else _MIN_EXPONENT)
+    if half := high / 2 - low / 2:
+        exponent = max(exponent, math.frexp(half / MAX_BINS)[1])
+    while math.floor(high * 2.0**-exponent) - math.floor(low * 2.0**-exponent) >= MAX_BINS:
+        exponent += 1
+    return exponent
+
+
+def _tally_block(offset: int, start: int, values: Array) -> _Tally:
+    if values.dtype.kind == "c":
+        is_nan = np.isnan(values)
+        values = np.where(is_nan, np.nan, np.abs(values.astype(np.complex128)))
+    elif values.dtype.kind == "b" or values.dtype.name.startswith(("int", "uint")):
+        values = values if values.dtype.kind in "iu" else values.astype(np.int8)
+    elif values.dtype.itemsize < 4:
+        values = values.astype(np.float32)
+    tally = _Tally(zeros=int(np.count_nonzero(values == 0)))
+    low, high = values.min().item(), values.max().item()
+    if not (math.isfinite(low) and math.isfinite(high)):
+        is_finite = np.isfinite(values)
+        tally.first_non_finite = offset + start + int(is_finite.argmin())
+        tally.nans = int(np.count_nonzero(np.isnan(values)))
+        values = values[is_finite]
+        tally.infs = is_finite.size - values.size - tally.nans
+        if not values.size:
+            return tally
+        low, high = values.min().item(), values.max().item()
+    exponent = _exponent_for(low, high)
+    first = math.floor(low * 2.0**-exponent)
+    scaled = values.astype(np.float64)
+    scaled *= 2.0**-exponent
+    numbers = np.floor(scaled)
+    numbers -= first
+    counts = np.bincount(numbers.astype(np.intp)).tolist()
+    mean = float(scaled.sum()) / values.size
+    scaled -= mean
+    squares = float(np.einsum("i,i", scaled, scaled))
+    bins = dict(enumerate(counts, first))
+    tally.spread = _Spread(values.size, low, high, exponent, mean, squares, bins)
+    return tally
+
+
+def stats(
+    path: uri.PathLike,
+    *,
+    select: Patterns = (),
+    exclude: Patterns = (),
+    progress: Progress | None = None,
+) -> list[TensorStats]:
+    """Statistics of every numeric tensor. Strings and variants have none."""
+    results = []
+    with open_any(path) as reader:
+        names = Names.as_far_as_readable(reader)
+        infos = map(reader.info, names.chosen(select, exclude))
+        numeric = [info for info in infos if info.dtype.name not in ("string", "variant")]
+        tally = _Tally()
+        with stream([reader], numeric, progress) as parts:
+            for part in parts:
+                for block in map_blocks(partial(_tally_block, part.start), *part.arrays):
+                    tally.add(block)
+                if part.is_last:
+                    key = part.info.name
+                    results.append(tally.result(part.info, names.readable.get(key, key)))
+                    tally = _Tally()
+    return results

@@ -1,0 +1,47 @@
+"""`tffs average`."""
+
+import click
+
+from tffs.checkpoint.tools.averaging import average
+from tffs.cli import options, output, progress
+
+
+@click.command(
+    "average",
+    epilog=options.examples(
+        "average run/ckpt-800 run/ckpt-900 run/ckpt-1000 -o export/mean",
+        "average base/model tuned/model -w 1 -w 3 -o export/blend",
+    ),
+)
+@click.argument("sources", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "-o", "--output", "destination", required=True, type=options.PATH, help="The new prefix."
+)
+@click.option(
+    "-w", "--weight", "weights", multiple=True, type=float, help="Once for each source, in order."
+)
+@options.max_shard_size
+@options.force
+@output.json_option
+def command(
+    sources: tuple[str, ...],
+    destination: str,
+    weights: tuple[float, ...],
+    max_shard_size: int | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Average checkpoints, in wide precision.
+
+    Tensors that are not floating-point, and the metadata, come from the last source.
+    """
+    with progress.bar("Averaging") as report:
+        written = average(
+            sources,
+            destination,
+            weights=weights or None,
+            max_shard_size=max_shard_size,
+            overwrite=force,
+            progress=report,
+        )
+    output.print_written(written, as_json)
