@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,7 @@ from tests.servers.s3 import s3_server
 from tffs import checkpoint, parallel
 
 _COPY = "parallel memory copy"
-_COPY_TARGET = 1 / 1.3
+_COPY_TARGET = 0.77  # At most 1.3 times as long.
 _PIECE_SIZE = 16 << 20
 
 Start = Callable[[], Callable[[], object]]
@@ -52,38 +53,60 @@ def _copy(pool: ThreadPoolExecutor, sources: Tensors, targets: Tensors | None) -
     return copies.clear
 
 
-def _pauses(workdir: Path, name: str, tensors: Tensors) -> Iterator[Row]:
+def _pause_row(job: str, ours: Start, peer: str, theirs: Start, target: float | None = None) -> Row:
+    best = _best_pauses({"tffs": ours, peer: theirs}, repeat=4)
+    return Row(f"save_async pause, {job}", best["tffs"], peer, best[peer], target)
+
+
+def _beside_a_copy(directory: Path, name: str, tensors: Tensors) -> Iterator[Row]:
+    steps, manager = itertools.count(), checkpoint.CheckpointManager(directory, 1)
+    buffers = {key: array.copy() for key, array in tensors.items()}
+
+    def start(manager: checkpoint.CheckpointManager) -> Callable[[], object]:
+        return manager.save_async(next(steps), tensors).result
+
+    with ThreadPoolExecutor(parallel.cpu_count()) as pool:
+        again, copy = partial(start, manager), partial(_copy, pool, tensors, buffers)
+        yield _pause_row(name, again, _COPY, copy, _COPY_TARGET)
+        yield _pause_row(
+            f"{name}, first save",
+            lambda: start(checkpoint.CheckpointManager(directory, 1)),
+            f"{_COPY}, into new memory",
+            partial(_copy, pool, tensors, None),
+            _COPY_TARGET,
+        )
+    shutil.rmtree(directory)
+
+
+def _beside_tensorflow(workdir: Path, tensors: Tensors) -> Iterator[Row]:
+    """TensorFlow puts its copy off until a variable next changes, so both pauses are shown."""
     import tensorflow as tf
 
-    steps = itertools.count()
-    ours = checkpoint.CheckpointManager(workdir / f"{name}-ours", 1)
-    model = tf.train.Checkpoint(**{key: tf.Variable(array) for key, array in tensors.items()})
-    theirs = tf.train.CheckpointManager(model, str(workdir / f"{name}-theirs"), 1)
-    buffers = {key: array.copy() for key, array in tensors.items()}
+    variables = {key: tf.Variable(array) for key, array in tensors.items()}
+    changes = {array.shape: tf.ones(array.shape) for array in tensors.values()}
+    steps, ours = itertools.count(), checkpoint.CheckpointManager(workdir / "ours", 1)
+    theirs = tf.train.CheckpointManager(tf.train.Checkpoint(**variables), f"{workdir}/theirs", 1)
+
+    def start_ours() -> Callable[[], object]:
+        return ours.save_async(next(steps), variables).result
 
     def start_theirs() -> Callable[[], object]:
         theirs.save(options=tf.train.CheckpointOptions(enable_async=True))
         return theirs.sync
 
-    def start_first() -> Callable[[], object]:
-        manager = checkpoint.CheckpointManager(ours.directory, 1)
-        return manager.save_async(next(steps), tensors).result
+    def then_update(start: Start) -> Callable[[], object]:
+        wait = start()
+        for key, variable in variables.items():
+            variable.assign_add(changes[tensors[key].shape])
+        return wait
 
-    with ThreadPoolExecutor(parallel.cpu_count()) as pool:
-        contenders = {
-            "tffs": lambda: ours.save_async(next(steps), tensors).result,
-            "TensorFlow async": start_theirs,
-            _COPY: partial(_copy, pool, tensors, buffers),
-        }
-        best = _best_pauses(contenders, repeat=5)
-        job = f"save_async pause, {name}"
-        yield Row(job, best["tffs"], "TensorFlow async", best["TensorFlow async"])
-        yield Row(job, best["tffs"], _COPY, best[_COPY], _COPY_TARGET)
-        buffers.clear()
-        best = _best_pauses({"tffs": start_first, _COPY: partial(_copy, pool, tensors, None)}, 4)
-        yield Row(f"{job}, into new memory", best["tffs"], _COPY, best[_COPY], _COPY_TARGET)
-    for folder in workdir.glob(f"{name}-*"):
-        shutil.rmtree(folder)
+    yield _pause_row("large tf.Variables", start_ours, "TensorFlow async", start_theirs)
+    yield _pause_row(
+        "large tf.Variables, and their next update",
+        partial(then_update, start_ours),
+        "TensorFlow async",
+        partial(then_update, start_theirs),
+    )
 
 
 def _dask_saves(workers: int, prefixes: Mapping[str, str]) -> Iterator[Row]:
@@ -91,13 +114,15 @@ def _dask_saves(workers: int, prefixes: Mapping[str, str]) -> Iterator[Row]:
     import distributed
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": None}
-    with distributed.Client(n_workers=workers, threads_per_worker=1, **options):
+    with distributed.Client(
+        n_workers=workers, threads_per_worker=1, silence_logs=logging.CRITICAL, **options
+    ):
         generator = da.random.default_rng(0)
-        table = generator.random((131_072, 1024), "float32", chunks=(16_384, -1)).persist()
+        table = generator.random((65_536, 1024), "float32", chunks=(8192, -1)).persist()
         distributed.wait(table)
         for store, prefix in prefixes.items():
             yield from compare(
-                f"Dask save, 512 MiB, {workers} workers, {store}",
+                f"Dask save, 256 MiB, {store}, workers: {workers}",
                 partial(checkpoint.save, prefix, {"table": table}),
                 {"gather, then save": lambda p=prefix: checkpoint.save(p, {"t": table.compute()})},
                 repeat=3,
@@ -109,5 +134,7 @@ def run(workdir: Path) -> Iterator[Row]:
         prefixes = {"local": f"{workdir}/dask/model", "MinIO": f"{server.new_bucket()}/model"}
         for workers in (1, 2, 4):
             yield from _dask_saves(workers, prefixes)
-    yield from _pauses(workdir, "large", workloads.large())
-    yield from _pauses(workdir, "2,000 small", workloads.many(2000))
+    yield from _beside_a_copy(workdir / "many", "many", workloads.many())
+    large = workloads.large()
+    yield from _beside_a_copy(workdir / "large", "large", large)
+    yield from _beside_tensorflow(workdir, large)

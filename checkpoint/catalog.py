@@ -121,7 +121,7 @@ def _describe(
     try:
         with filesystem_for(url).new_random_access_file(url) as file:
             stamp, modified = stamp_of(file), file.statistics.mtime_nsec / 1e9
-        details = _details(paths.absolute(url), stamp)
+        details = _details(paths.absolute(source.prefix), url, stamp)
     except errors.NotFoundError:
         return None
     except errors.ReplacedError:
@@ -133,9 +133,11 @@ def _describe(
         is_preserved = listed_time is not None and listed_time <= state.last_preserved
     else:  # One of ours may be unlisted because a save or a deletion was cut short.
         is_preserved = state.stamp is not None and (details.time or 0) <= state.last_preserved
+    series, step = split_name(name)
     return SavedCheckpoint(
         source,
-        *split_name(name),
+        series,
+        step,
         max(listed_time or 0, details.time or 0) or modified,
         dict(details.metrics),
         is_preserved,
@@ -144,9 +146,9 @@ def _describe(
 
 
 @functools.lru_cache(4096)
-def _details(url: str, _stamp: Stamp) -> _Details:
+def _details(prefix: str, url: str, _stamp: Stamp) -> _Details:
     try:
-        with CheckpointReader(url) as reader:
+        with CheckpointReader(prefix) as reader:
             files = frozenset(uri.split(file)[1] for file in reader.files())
             return _Details(files, *manager_record(reader.metadata))
     except (errors.DataLossError, errors.InvalidArgumentError) as error:

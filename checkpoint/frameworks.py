@@ -32,8 +32,11 @@ def unwrap(value: Any) -> Any:
     try:
         if _is_instance(value, "torch", "Tensor"):
             return _torch_view(value.detach().cpu().resolve_conj().resolve_neg())
-        # NumPy's own conversion of a scalar string would drop its trailing NULs.
-        return value.numpy() if _is_tensorflow(value) else value
+        if not _is_tensorflow(value):
+            return value
+        tensor = sys.modules["tensorflow"].convert_to_tensor(value)
+        # `numpy()` copies, but NumPy's own conversion would drop a scalar string's trailing NULs.
+        return np.asarray(tensor) if tensor.shape.rank else tensor.numpy()
     except errors.TffsError:
         raise
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:

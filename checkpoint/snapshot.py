@@ -17,6 +17,7 @@ from tffs.checkpoint.values import Chunked, as_tensor
 
 _PIECE_SIZE = 16 << 20
 _MAX_THREADS = 16
+_PLAIN = frozenset(map(np.dtype, "?bBhHiIqQefd"))
 
 
 class Snapshots:
@@ -27,23 +28,24 @@ class Snapshots:
 
     def take(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of a flat mapping. It is valid until `release` or the next `take`."""
-        copies: dict[str, Any] = {}
+        copies: dict[str, Any] = {
+            name: value.copy()
+            if type(value) is np.ndarray and value.nbytes < LARGE_SIZE and value.dtype in _PLAIN
+            else None
+            for name, value in tensors.items()
+        }
         large: dict[str, Array] = {}
-        for name, value in tensors.items():
+        for name in [name for name, copy in copies.items() if copy is None]:
             try:
-                if type(value) is np.ndarray and value.dtype.kind in "biuf":
-                    array = value
-                elif (lazy := _copy_lazy(value)) is not None:
-                    copies[name] = lazy
-                    continue
-                else:
+                copies[name] = _copy_lazy(value := tensors[name])
+                if copies[name] is None:
                     array = _as_array(value)
+                    if array.nbytes < LARGE_SIZE or array.dtype.hasobject:
+                        copies[name] = array.copy()
+                    else:
+                        large[name] = array
             except errors.TffsError as error:
                 raise error.at(tensor=str(name))
-            if array.nbytes < LARGE_SIZE or array.dtype.hasobject:
-                copies[name] = array.copy()
-            else:
-                copies[name] = large[name] = array
         if large:
             copies |= self._copy_large(large)
         return copies

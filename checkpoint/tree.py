@@ -109,7 +109,7 @@ def _is_regular(items: Collection[Any], depth: int = 0) -> bool:
     if kinds == {list} and len(set(map(len, items))) == 1 and depth < 32:
         return _is_regular([item for row in items for item in row], depth + 1)
     if kinds == {int}:
-        return min(items) >= -(2**63) and max(items) < 2**63
+        return all(-(2**63) <= item < 2**63 for item in items)
     return len(kinds) == 1 and kinds.pop() in _PLAIN_TYPES
 
 
