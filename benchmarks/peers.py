@@ -28,14 +28,19 @@ def drop_cache(directory: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def save_v2(prefix: Path, tensors: Tensors) -> Job:
+def save_v2_unsynced(prefix: Path | str, tensors: Tensors) -> Job:
     names, specs = tf.constant(list(tensors)), tf.constant([""] * len(tensors))
     values = [tf.constant(array) for array in tensors.values()]
+    return lambda: tf.raw_ops.SaveV2(
+        prefix=str(prefix), tensor_names=names, shape_and_slices=specs, tensors=values
+    )
+
+
+def save_v2(prefix: Path, tensors: Tensors) -> Job:
+    write = save_v2_unsynced(prefix, tensors)
 
     def save() -> None:
-        tf.raw_ops.SaveV2(
-            prefix=str(prefix), tensor_names=names, shape_and_slices=specs, tensors=values
-        )
+        write()
         sync([f"{prefix}.index", f"{prefix}.data-00000-of-00001"], prefix.parent)
 
     return save

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + n) for at, n in zip(self.start, self.shape, strict=True))
+        return tuple(map(slice, self.start, map(add, self.start, self.shape)))
 
     @property
     def volume(self) -> int:

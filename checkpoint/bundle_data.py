@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,7 +24,8 @@ MAX_ARRAY_RANK = 64  # NumPy's.
 
 _MAX_STORED_CHUNK_SIZE = 16 << 20
 _array_over: Callable[..., Array] = np.ndarray
-_Deliver = Callable[[Array, list[bytearray]], None]
+_Payload = bytearray | memoryview
+_Deliver = Callable[[Array, list[_Payload]], None]
 """Takes positions in the list of rows that was asked for, and their unverified payloads."""
 
 
@@ -92,7 +94,7 @@ class BundleData:
         numbers = self._index.entries["dtype"][rows]
         numpy_types = {n: dtypes.from_enum(n).dtype for n in set(numbers.tolist())}
 
-        def deliver(positions: Array, payloads: list[bytearray]) -> None:
+        def deliver(positions: Array, payloads: list[_Payload]) -> None:
             self._verify_payloads(rows[positions], payloads, raise_fault)
             shapes = self._index.shapes(rows[positions])
             kinds = map(numpy_types.__getitem__, numbers[positions].tolist())
@@ -105,7 +107,7 @@ class BundleData:
     def verify_small(self, rows: Array, report: Report) -> None:
         rows = self._stored_rows(rows, report)
 
-        def deliver(positions: Array, payloads: list[bytearray]) -> None:
+        def deliver(positions: Array, payloads: list[_Payload]) -> None:
             self._verify_payloads(rows[positions], payloads, report)
 
         self._run(self._small_tasks(rows, deliver))
@@ -139,9 +141,9 @@ class BundleData:
         scratch = Scratch()
         tasks: list[parallel.Task] = []
         small, transfers, partials = [], [], []
-        for request in requests:
+        located = [(self._index.entry(request.piece.location), request) for request in requests]
+        for entry, request in sorted(located, key=lambda pair: (pair[0].shard, pair[0].offset)):
             piece = request.piece
-            entry = self._index.entry(piece.location)
             is_partial = request.selection is not None and piece.dtype.size
             if is_partial and (entry.size > self.small_size or self._chunks_of(piece)):
                 partials.append(request)
@@ -156,9 +158,9 @@ class BundleData:
         for request in partials:
             transfers.append((request.piece, transfer := self._transfer(request.piece, scratch)))
             chunks = self._chunks_of(request.piece) if self._verify else None
-            tasks += transfer.partial(request, chunks)
+            tasks += transfer.part(request, chunks)
 
-        def deliver(positions: Array, payloads: list[bytearray]) -> None:
+        def deliver(positions: Array, payloads: list[_Payload]) -> None:
             for position, payload in zip(positions.tolist(), payloads, strict=True):
                 self._fill_from_payload(small[position], payload, report)
 
@@ -214,7 +216,7 @@ class BundleData:
         return errors.DataLossError(f"{cause}; {advice}", self.url(entry.shard), name)
 
     def _small_tasks(self, rows: Array, deliver: _Deliver) -> Iterator[parallel.Task]:
-        """One task, and one request, for each run of neighbours."""
+        """One task for each zone of a file, and in it one request for each run of neighbours."""
         if not len(rows):
             return
         entries, capabilities = self._index.entries, self._fs.capabilities
@@ -222,27 +224,28 @@ class BundleData:
         shards, starts, sizes = (entries[name][rows[order]] for name in ("shard", "offset", "size"))
         stops = starts + sizes
         zones = starts // (capabilities.request_size - self.small_size)
-        is_apart = (shards[1:] != shards[:-1]) | (zones[1:] != zones[:-1])
-        is_apart |= starts[1:] - stops[:-1] > capabilities.merge_gap
+        ends_zone = (shards[1:] != shards[:-1]) | (zones[1:] != zones[:-1])
+        # Past this size, copying a piece out of a shared request costs more than its own request.
+        is_alone = sizes > 2 * capabilities.merge_gap
+        ends_run = is_alone[1:] | is_alone[:-1] | (starts[1:] - stops[:-1] > capabilities.merge_gap)
 
-        def read(run: slice) -> None:
-            base = int(starts[run.start])
-            block = bytearray(int(stops[run].max()) - base)
-            read_exactly(self._file(int(shards[run.start])), base, memoryview(block))
-            spans = zip((starts[run] - base).tolist(), (stops[run] - base).tolist(), strict=True)
-            deliver(order[run], [block[start:stop] for start, stop in spans])
+        def read(first: int, stop: int) -> None:
+            file = self._file(int(shards[first]))
+            lows, highs = starts[first:stop].tolist(), stops[first:stop].tolist()
+            payloads: list[_Payload] = []
+            for run in _runs(ends_run[first : stop - 1]):
+                payloads += _read_run(file, lows[slice(*run)], highs[slice(*run)])
+            deliver(order[first:stop], payloads)
 
-        firsts = [0, *(np.flatnonzero(is_apart) + 1).tolist()]
-        for run in map(slice, firsts, [*firsts[1:], len(rows)]):
-            yield partial(read, run)
+        yield from (partial(read, *zone) for zone in _runs(ends_zone))
 
-    def _verify_payloads(self, rows: Array, payloads: list[bytearray], report: Report) -> None:
+    def _verify_payloads(self, rows: Array, payloads: list[_Payload], report: Report) -> None:
         if self._verify:
             found = np.fromiter(map(crc, payloads), np.int64, len(payloads))
             for row in rows[found != self._index.entries["checksum"][rows]].tolist():
                 report(self._mismatch(self._index.keys[row], self._index.entry(row)))
 
-    def _fill_from_payload(self, request: Request, payload: bytearray, report: Report) -> None:
+    def _fill_from_payload(self, request: Request, payload: _Payload, report: Report) -> None:
         piece = request.piece
         entry = self._index.entry(piece.location)
         if not piece.dtype.size:
@@ -316,3 +319,18 @@ class BundleData:
             self._finish(tasks, pending, raise_fault)
             for piece, transfer in pending:
                 self._chunks[piece.location] = transfer.chunks()
+
+
+def _runs(is_last: Array) -> Iterator[tuple[int, int]]:
+    """Index ranges, given whether each item but the final one ends its range."""
+    return pairwise([0, *(is_last.nonzero()[0] + 1).tolist(), len(is_last) + 1])
+
+
+def _read_run(file: RandomAccessFile, starts: list[int], stops: list[int]) -> Sequence[_Payload]:
+    """Each range in a buffer of its own, from one request."""
+    base = starts[0]
+    if len(starts) == 1:
+        return [read_range(file, base, stops[0] - base)]
+    block = bytearray(max(stops) - base)
+    read_exactly(file, base, memoryview(block))
+    return [block[start - base : stop - base] for start, stop in zip(starts, stops, strict=True)]

@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
+from tffs import parallel
 from tffs.checkpoint import boxes, dtypes
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats import messages, objects
@@ -19,9 +20,11 @@ from tffs.checkpoint.transfers import bytes_of, chunk_size_for
 from tffs.parts import PartWriter
 
 _BATCH_SIZE = 256 << 10
-_REARRANGE_SIZE = 2 << 20
+_REARRANGE_SIZE = 4 << 20
+_TILE_SIZE = 32 << 10
 _UNKNOWN_SIZE_GUESS = 32 << 20
 _STRINGS_IN_MEMORY = 64 << 20
+_ENTRIES_SORTED_MEANWHILE = 1000
 _STRINGS_PER_JOIN = 4096
 
 
@@ -59,8 +62,21 @@ def _contiguous_runs(dtype: DType, array: Array) -> Iterator[memoryview]:
     scratch = np.empty(min(array.size, _REARRANGE_SIZE // dtype.size), dtype.dtype)
     for box in boxes.split(boxes.whole(array.shape), dtype.size, _REARRANGE_SIZE):
         run = scratch[: box.volume]
-        np.copyto(run.reshape(box.shape), boxes.view(array, box.slices))
+        _rearrange(run.reshape(box.shape), boxes.view(array, box.slices))
         yield bytes_of(run)
+
+
+def _rearrange(out: Array, source: Array) -> None:
+    """NumPy copies a transposed array with a cache miss an element; small tiles avoid that."""
+    steps = [
+        abs(step) for step, n in zip(source.strides, source.shape, strict=True) if n > 1 and step
+    ]
+    if not steps or abs(source.strides[-1]) <= min(steps):
+        np.copyto(out, source)
+        return
+    width = max(32, _TILE_SIZE * out.shape[-1] // out.nbytes)
+    for at in range(0, out.shape[-1], width):
+        np.copyto(out[..., at : at + width], source[..., at : at + width].copy("K"))
 
 
 class DataWriter:
@@ -135,9 +151,9 @@ class DataWriter:
                 strings = array.ravel().tolist()
                 all_lengths.append(np.diff(bounds_of(strings)))
                 if isinstance(arrays, list):  # The whole tensor is at hand.
-                    contents = _joined(strings)
+                    contents = _joined(strings, all_lengths[-1])
                 else:
-                    spool.writelines(_joined(strings))
+                    spool.writelines(_joined(strings, all_lengths[-1]))
             spool.seek(0)
             lengths = np.concatenate(all_lengths)
             head, checksum = objects.encode_string_lengths(lengths)
@@ -159,7 +175,9 @@ class DataWriter:
 
     def finish(self) -> None:
         """Makes every data file durable. There is always at least one."""
-        self._place(0).commit()
+        file = self._place(0)
+        is_worth_a_thread = len(self.entries.keys) > _ENTRIES_SORTED_MEANWHILE
+        parallel.run([file.commit, self.entries.sort] if is_worth_a_thread else [file.commit], 2)
 
     def abort(self) -> None:
         if self._file is not None:
@@ -200,10 +218,10 @@ class DataWriter:
             entries.checksums += map(crc, batch)
 
 
-def _joined(strings: list[bytes]) -> Iterator[bytes]:
+def _joined(strings: list[bytes], lengths: Array) -> Iterator[bytes]:
     for first in range(0, len(strings), _STRINGS_PER_JOIN):
         group = strings[first : first + _STRINGS_PER_JOIN]
-        if sum(map(len, group)) <= _REARRANGE_SIZE:
+        if lengths[first : first + _STRINGS_PER_JOIN].sum() <= _REARRANGE_SIZE:
             yield b"".join(group)
         else:
             yield from group

@@ -282,6 +282,15 @@ class CheckpointReader:
             for name, array in tensors.items():
                 if array is not None and dtypes.as_dtype(array.dtype).is_floating:
                     tensors[name] = array.astype(target.dtype, copy=False)
+        if infos:
+            tensors.update(self._assemble(infos, target))
+        if mmap:
+            for array in tensors.values():
+                array.setflags(write=False)
+        return tensors
+
+    def _assemble(self, infos: list[TensorInfo], target: DType | None) -> dict[str, Array]:
+        tensors = {}
         plans = [self._plan(info, None) for info in infos]
         self._store.check_stored([r.piece for plan in plans for r, _ in plan], raise_fault)
         requests = []
@@ -290,9 +299,6 @@ class CheckpointReader:
             tensors[info.name] = np.empty(info.shape, dtype.dtype)
             requests += _aimed_at(tensors[info.name], planned)
         self._store.fill(requests, raise_fault)
-        if mmap:
-            for array in tensors.values():
-                array.setflags(write=False)
         return tensors
 
     def _find_faults(self) -> list[errors.TffsError]:

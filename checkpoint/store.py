@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,16 +63,22 @@ class Request(NamedTuple):
         if self.out is None:
             deque(batches, maxlen=0)
             return
-        if self.selection is None:
-            chosen = list(chain.from_iterable(batches))
-        else:
-            grid = np.ix_(*self.selection)
-            wanted, chosen, first = np.ravel_multi_index(grid, self.piece.box.shape).ravel(), [], 0
-            for batch in batches:
-                low, high = np.searchsorted(wanted, [first, first + len(batch)])
-                chosen += map(batch.__getitem__, (wanted[low:high] - first).tolist())
-                first += len(batch)
-        self.out[...] = np.fromiter(chosen, object, len(chosen)).reshape(self.out.shape)
+        wanted = None
+        if self.selection is not None:
+            wanted = np.ravel_multi_index(np.ix_(*self.selection), self.piece.box.shape).ravel()
+        is_flat = self.out.flags.c_contiguous
+        flat = self.out.reshape(-1) if is_flat else np.empty(self.out.size, object)
+        first = 0
+        for batch in batches:
+            values, stop = np.fromiter(batch, object, len(batch)), first + len(batch)
+            if wanted is None:
+                flat[first:stop] = values
+            else:
+                low, high = np.searchsorted(wanted, [first, stop])
+                flat[low:high] = values[wanted[low:high] - first]
+            first = stop
+        if not is_flat:
+            self.out[...] = flat.reshape(self.out.shape)
 
 
 class Store(ABC):

@@ -118,7 +118,7 @@ class TensorWriter:
         elif box.volume:
             if not tensor:
                 self._new_key(name)
-            elif box.shape == shape:
+            elif tensor.boxes and box.shape == shape:
                 raise errors.InvalidArgumentError(f"slice {box} overlaps its earlier slices")
             self._write(key, kind, [array], box, lambda: shape)
         elif key not in self._keys:

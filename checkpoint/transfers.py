@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tffs.checkpoint import boxes
-from tffs.checkpoint.boxes import Box
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats.crc import accumulate, crc
 from tffs.checkpoint.store import Request, read_exactly
@@ -17,7 +16,7 @@ from tffs.files import RandomAccessFile
 from tffs.ops import Capabilities
 from tffs.parallel import Task
 
-_MIN_TASK_SIZE = 8 << 20  # Threads that share a huge page would wait for each other's faults.
+_LOCAL_TASK_SIZE = 8 << 20  # Threads that share a huge page would wait for each other's faults.
 _MIN_CHUNK_SIZE = 32 << 10
 _MAX_CHUNK_SIZE = 1 << 20
 _CHUNKS_PER_PIECE = 256
@@ -79,6 +78,8 @@ class Transfer:
         self._checksum = checksum
         self._is_swapped = is_swapped
         self._request_size = capabilities.request_size
+        tasks_are_requests = capabilities.remote  # Only tasks run side by side.
+        self._task_size = self._request_size if tasks_are_requests else _LOCAL_TASK_SIZE
         self._merge_gap = capabilities.merge_gap
         self._scratch = scratch
         self._parts: dict[int, tuple[int, int]] = {}  # From start to checksum and size.
@@ -87,15 +88,23 @@ class Transfer:
     def whole(self, request: Request) -> Iterator[Task]:
         out, dtype = request.out, request.piece.dtype
         if out is None:
-            yield from self._in_order(self._request_size, None)
-        elif out.flags.c_contiguous and out.dtype == dtype.dtype and not self._is_swapped:
-            yield from self._in_order(self._request_size, bytes_of(out))
-        else:
-            strides = boxes.c_strides(out.shape, dtype.size)
-            for window in self._windows(out, 0, strides, dtype, self._request_size, np.inf):
-                yield partial(self._copy_window, *window, strides, dtype, None)
+            return self._in_order(None)
+        if out.flags.c_contiguous and out.dtype == dtype.dtype and not self._is_swapped:
+            return self._in_order(bytes_of(out))
+        strides = boxes.c_strides(out.shape, dtype.size)
 
-    def partial(self, request: Request, chunks: Chunks | None) -> Iterator[Task]:
+        def copy(first: int, size: int, part: Array) -> None:
+            running = 0
+            for start, span, window in _windows(part, first, strides, self._request_size, dtype):
+                data = self._read(start, span)
+                if self._checksum is not None:
+                    running = crc(data, running)
+                self._copy(data, window, strides, dtype)
+            self._parts[first] = running, size
+
+        return (partial(copy, *part) for part in _windows(out, 0, strides, self._task_size, dtype))
+
+    def part(self, request: Request, chunks: Chunks | None) -> Iterator[Task]:
         """Reads only the chunks that the selection touches. Without `chunks`, verifies nothing."""
         piece, selection, out = request
         assert selection is not None and out is not None
@@ -103,22 +112,33 @@ class Transfer:
         first = sum(map(mul, (chosen.start for chosen in selection), dense))
         steps = (chosen.step if len(chosen) > 1 else 1 for chosen in selection)
         strides = tuple(map(mul, steps, dense))
-        chunk_size = chunks.size if chunks else 0
-        limit = max(self._request_size, 4 * chunk_size)
-        max_gap = self._merge_gap + 2 * chunk_size
-        for window in self._windows(out, first, strides, piece.dtype, limit, max_gap):
-            yield partial(self._copy_window, *window, strides, piece.dtype, chunks)
+        unit = chunks.size if chunks else 1
+
+        def copy(start: int, span: int, window: Array) -> None:
+            low, high = start // unit, -(-(start + span) // unit)
+            data = self._read(low * unit, min(high * unit, self._size) - low * unit)
+            if chunks and crc(data, int(chunks.running[low])) != chunks.running[high]:
+                self._has_bad_chunk = True
+            self._copy(data[start - low * unit :][:span], window, strides, piece.dtype)
+
+        limit, max_gap = max(self._request_size, 4 * unit), self._merge_gap + 2 * unit
+        windows = _windows(out, first, strides, limit, piece.dtype, max_gap)
+        return (partial(copy, *window) for window in windows)
 
     def survey(self) -> Iterator[Task]:
         """Streams the piece through its checksum, after which `chunks` are known."""
-        return self._in_order(chunk_size_for(self._size), None, keep_steps=True)
+        unit = chunk_size_for(self._size)
+        step = max(1, self._request_size // unit) * unit
+
+        def read(start: int) -> None:
+            self._sum_parts(start, self._read(start, min(step, self._size - start)), unit)
+
+        return (partial(read, start) for start in range(0, self._size, step))
 
     def mapped(self, data: memoryview) -> Iterator[Task]:
-        def check(start: int) -> None:
-            part = data[start : start + _MIN_TASK_SIZE]
-            self._parts[start] = crc(part), len(part)
-
-        return (partial(check, start) for start in range(0, self._size, _MIN_TASK_SIZE))
+        for start in range(0, self._size, self._task_size):
+            part = data[start : start + self._task_size]
+            yield partial(self._sum_parts, start, part, len(part))
 
     def chunks(self) -> Chunks:
         return Chunks(chunk_size_for(self._size), np.array([0, *self._running()], np.uint32))
@@ -131,53 +151,36 @@ class Transfer:
     def _running(self) -> list[int]:
         return accumulate(self._parts[start] for start in sorted(self._parts))
 
-    def _in_order(
-        self, step: int, out: memoryview | None, keep_steps: bool = False
-    ) -> Iterator[Task]:
-        request_size = max(step, self._request_size // step * step)
+    def _sum_parts(self, start: int, data: memoryview, unit: int) -> None:
+        for at in range(0, len(data), unit):
+            part = data[at : at + unit]
+            self._parts[start + at] = crc(part), len(part)
 
+    def _read(self, start: int, size: int, out: memoryview | None = None) -> memoryview:
+        buffer = self._scratch.take(size) if out is None else out[start : start + size]
+        return read_exactly(self._file(), self._offset + start, buffer)
+
+    def _in_order(self, out: memoryview | None) -> Iterator[Task]:
         def read(start: int, stop: int) -> None:
-            file, running = self._file(), 0
-            for at in range(start, stop, request_size):
-                size = min(request_size, stop - at)
-                data = self._scratch.take(size) if out is None else out[at : at + size]
-                read_exactly(file, self._offset + at, data)
-                if keep_steps:
-                    for inner in range(0, size, step):
-                        chunk = data[inner : inner + step]
-                        self._parts[at + inner] = crc(chunk), len(chunk)
-                elif self._checksum is not None:
+            running = 0
+            for at in range(start, stop, self._request_size):
+                data = self._read(at, min(self._request_size, stop - at), out)
+                if self._checksum is not None:
                     running = crc(data, running)
-            if not keep_steps:
-                self._parts[start] = running, stop - start
+            self._parts[start] = running, stop - start
 
-        span = max(1, _MIN_TASK_SIZE // request_size) * request_size
-        for start in range(0, self._size, span):
-            yield partial(read, start, min(start + span, self._size))
+        for start in range(0, self._size, self._task_size):
+            yield partial(read, start, min(start + self._task_size, self._size))
 
-    @staticmethod
-    def _windows(
-        out: Array, first: int, strides: Shape, dtype: DType, limit: int, max_gap: float
-    ) -> Iterator[tuple[int, int, Array]]:
-        """The start and size of each byte range to read, and the part of `out` that it fills."""
-        everything = Box((0,) * out.ndim, out.shape)
-        for box, span in boxes.windows(everything, strides, dtype.size, limit, max_gap):
-            yield first + sum(map(mul, box.start, strides)), span, boxes.view(out, box.slices)
-
-    def _copy_window(
-        self, start: int, size: int, out: Array, strides: Shape, dtype: DType, chunks: Chunks | None
-    ) -> None:
-        low, high = start, start + size
-        if chunks:
-            first, stop = low // chunks.size, -(-high // chunks.size)
-            low, high = first * chunks.size, min(stop * chunks.size, self._size)
-        data = read_exactly(self._file(), self._offset + low, self._scratch.take(high - low))
-        if chunks:
-            if crc(data, int(chunks.running[first])) != chunks.running[stop]:
-                self._has_bad_chunk = True
-        elif self._checksum is not None:
-            self._parts[start] = crc(data), size
-        data = data[start - low :][:size]
+    def _copy(self, data: memoryview, out: Array, strides: Shape, dtype: DType) -> None:
         if self._is_swapped:
             to_native_order(data, dtype)
         np.copyto(out, np.ndarray(out.shape, dtype.dtype, data, 0, strides), casting="unsafe")
+
+
+def _windows(
+    out: Array, first: int, strides: Shape, limit: int, dtype: DType, max_gap: float = np.inf
+) -> Iterator[tuple[int, int, Array]]:
+    """The start and size of each byte range to read, and the part of `out` that it fills."""
+    for box, span in boxes.windows(boxes.whole(out.shape), strides, dtype.size, limit, max_gap):
+        yield first + sum(map(mul, box.start, strides)), span, boxes.view(out, box.slices)

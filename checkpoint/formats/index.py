@@ -6,6 +6,7 @@ take longer to make than loading a small tensor does.
 
 import json
 import os
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +22,7 @@ from tffs.checkpoint.formats import messages, table
 from tffs.checkpoint.formats.crc import mask, unmask
 from tffs.checkpoint.formats.wire import bounds_of, pointer
 
-SAVE_ID_SIZE = 16
+_SAVE_ID_SIZE = 16
 _BIG_ENDIAN = 1
 
 
@@ -143,6 +144,14 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
         raise errors.InvalidArgumentError(f"metadata must be a JSON object: {error}") from None
 
 
+class _Sorted(NamedTuple):
+    keys: list[bytes]
+    entries: Array
+    dims: Array
+    extras: bytes
+    extra_bounds: Array
+
+
 @dataclass
 class NewEntries:
     """The entries of an index that is being written, in columns, in any order."""
@@ -157,6 +166,12 @@ class NewEntries:
     checksums: list[int] = field(default_factory=list)
     extras: dict[bytes, bytes] = field(default_factory=dict)
     """Serialised `EntryExtras`, by key."""
+
+    def __post_init__(self) -> None:
+        self._sorted: _Sorted | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sorted": None}
 
     def append(
         self,
@@ -179,48 +194,57 @@ class NewEntries:
         if extras:
             self.extras[key] = extras
 
-    def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
-        """The index file, with a fresh save id. Keys must be unique."""
+    def sort(self) -> None:
+        """Does the slow part of `encode`, which is redone only if entries were added since."""
         count = len(self.keys)
+        if self._sorted is not None and len(self._sorted.keys) == count:
+            return
         order = sorted(range(count), key=self.keys.__getitem__)
         keys = list(map(self.keys.__getitem__, order))
         shapes = list(map(self.shapes.__getitem__, order))
-        rows = np.array(order, np.int64)
+        rows = np.fromiter(order, np.int64, count)
 
         def column(values: list[int]) -> Array:
             return np.fromiter(values, np.int64, count)[rows]
 
         entries = np.zeros(count, _ENTRY)
-        shards = column(self.shards)
         entries["dtype"] = column(self.dtypes)
-        entries["shard"] = np.array([*shard_ids, 0])[shards]
+        entries["shard"] = column(self.shards)
         entries["offset"] = column(self.offsets)
         entries["size"] = column(self.sizes)
-        entries["checksum"] = np.where(shards < 0, 0, mask(column(self.checksums)))
+        entries["checksum"] = np.where(entries["shard"] < 0, 0, mask(column(self.checksums)))
         entries["rank"] = np.diff(bounds_of(shapes))
         dims = np.fromiter(chain.from_iterable(shapes), np.int64)
-        extras = [self.extras.get(key, b"") for key in keys]
-        extra_bounds = bounds_of(extras)
+        extras = [b""] * count
+        for key, serialized in self.extras.items():
+            extras[bisect_left(keys, key)] = serialized
+        self._sorted = _Sorted(keys, entries, dims, b"".join(extras), bounds_of(extras))
+
+    def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
+        """The index file, with a fresh save id. Keys must be unique."""
+        self.sort()
+        assert self._sorted is not None
+        keys, entries, dims, extras, extra_bounds = self._sorted
+        entries = entries.copy()
+        entries["shard"] = np.array([*shard_ids, 0])[entries["shard"]]
         header = messages.new(
             "BundleHeader",
             num_shards=shard_count,
             version={"producer": 1},
-            save_id=os.urandom(SAVE_ID_SIZE),
+            save_id=os.urandom(_SAVE_ID_SIZE),
             metadata=metadata,
         ).SerializeToString()
-        values = np.empty(len(header) + 64 * count + 13 * len(dims) + extra_bounds[-1], np.uint8)
+        values = np.empty(len(header) + 64 * len(keys) + 13 * len(dims) + len(extras), np.uint8)
         values.data[: len(header)] = header
-        bounds = np.zeros(count + 2, np.int64)
+        bounds = np.zeros(len(keys) + 2, np.int64)
         bounds[1] = len(header)
         lib.encode_entries(
             pointer(entries, "Entry"),
-            count,
+            len(keys),
             pointer(dims, "int64_t"),
-            pointer(b"".join(extras)),
+            pointer(extras),
             pointer(extra_bounds, "int64_t"),
             pointer(values),
             pointer(bounds[1:], "int64_t"),
         )
-        content = table.build([b"", *keys], values, bounds)
-        table.check_size(max(len(content), sum(map(len, keys))), table.MAX_INDEX_SIZE)
-        return content
+        return table.build([b"", *keys], values, bounds)

@@ -6,10 +6,10 @@
 The checksum takes in a string's length as 4 bytes (8 if it needs them), and a variant's as 8.
 """
 
+import io
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Variant:
 def _lengths_checksum(lengths: Array, byte_order: str) -> tuple[bytes, int]:
     """The stored checksum of the lengths, and the running one after it."""
     running = 0
-    for run in np.split(lengths, np.flatnonzero(np.diff(lengths >> 32 > 0)) + 1):
+    for run in np.split(lengths, np.flatnonzero(np.diff(lengths > 0xFFFFFFFF)) + 1):
         width = 8 if len(run) and run[0] >> 32 else 4
         running = crc(run.astype(f"{byte_order}u{width}"), running)
     stored = struct.pack(f"{byte_order}I", mask(running))
@@ -78,9 +78,7 @@ def decode_strings(
         stop = min(max(fitting, first + 1), first + _BATCH_COUNT)
         contents = bytes(read(int(bounds[first]), int(bounds[stop] - bounds[first])))
         running = crc(contents, running)
-        yield [
-            contents[a:b] for a, b in pairwise((bounds[first : stop + 1] - bounds[first]).tolist())
-        ]
+        yield list(map(io.BytesIO(contents).read, lengths[first:stop].tolist()))
         first = stop
     if checksum not in (None, running):
         raise damaged("its strings fail their checksum")

@@ -10,6 +10,8 @@ An extent without a length means the whole axis, and has length -1 in the key. A
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from tffs.checkpoint.boxes import Box
@@ -26,10 +28,11 @@ _WHOLE_AXIS = -1
 def slice_key(name: bytes, extents: Box) -> bytes:
     escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
     rank = len(extents.shape)
-    numbers = (_signed(number) for extent in zip(*extents, strict=True) for number in extent)
+    numbers = map(_signed, chain.from_iterable(zip(*extents, strict=True)))
     return b"".join([b"\0", escaped, b"\0\1", bytes([1, rank] if rank else [0]), *numbers])
 
 
+@lru_cache(maxsize=4096)
 def _signed(number: int) -> bytes:
     size = (~number if number < 0 else number).bit_length() // 7 + 1
     top_bits = ((1 << size) - 1) << 7 * size
@@ -38,9 +41,9 @@ def _signed(number: int) -> bytes:
 
 def decode_slice(name: bytes, shape: Shape, message: Any) -> tuple[bytes, Box]:
     """The key and the box of a stored `Slice` message."""
-    starts = tuple(extent.start for extent in message.extent)
-    lengths = tuple(e.length if e.HasField("length") else _WHOLE_AXIS for e in message.extent)
-    spelled_out = (size if n == _WHOLE_AXIS else n for n, size in zip(lengths, shape, strict=False))
+    stored = [(e.start, e.length if e.HasField("length") else _WHOLE_AXIS) for e in message.extent]
+    starts, lengths = zip(*stored, strict=True) if stored else ((), ())
+    spelled_out = [size if n == _WHOLE_AXIS else n for n, size in zip(lengths, shape, strict=False)]
     box = Box(starts, tuple(spelled_out))
     if not box.fits(shape):
         raise damaged(f"slice {box} does not fit shape {list(shape)}")

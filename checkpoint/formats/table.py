@@ -174,6 +174,7 @@ def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> 
     [(index, _)] = _encode_blocks(separators, b"".join(handles), bounds_of(handles), 1, 1 << 62)
     footer = append(_EMPTY_BLOCK) + append(index)
     table.extend(footer.ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC)
+    check_size(len(table), MAX_INDEX_SIZE)
     return table
 
 
@@ -182,6 +183,7 @@ def _encode_blocks(
 ) -> list[tuple[memoryview, int]]:
     """Each block, with the number of the first record after it."""
     key_bounds = bounds_of(keys)
+    check_size(key_bounds[-1], MAX_INDEX_SIZE)
     inputs = (
         *(pointer(b"".join(keys)), pointer(key_bounds, "int64_t")),
         *(pointer(values), pointer(value_bounds, "int64_t")),

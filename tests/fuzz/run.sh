@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Fuzzes the parsers for SECONDS (default 120), with their C loops built under the sanitizers.
+set -euo pipefail
+seconds=${1:-120}
+work=$PWD/build/fuzz
+rm -rf "$work/lib" "$work/temp"
+mkdir -p "$work/corpus"
+
+sanitize="-fsanitize=address,undefined -fno-sanitize-recover=all"
+CFLAGS="$sanitize -O1 -g -fno-wrapv" LDFLAGS="$sanitize" \
+  python setup.py --quiet build --build-lib "$work/lib" --build-temp "$work/temp"
+cp -r tests "$work/lib/"
+
+cd "$work/lib"  # Puts this build ahead of the installed one.
+LD_PRELOAD="$(cc -print-file-name=libasan.so) $(cc -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+  python -m tests.fuzz "$work/corpus" -max_total_time="$seconds" -timeout=20 \
+  -artifact_prefix="$work/"
