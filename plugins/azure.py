@@ -5,6 +5,7 @@ metadata `hdi_isfolder`, which is also how an account with a hierarchical namesp
 """
 
 import contextlib
+import inspect
 import os
 import time
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ def _credential(settings: dict[str, Any], account: str) -> Any:
     if settings["anon"]:
         return None
     if "credential" in settings:
+        if inspect.iscoroutinefunction(getattr(settings["credential"], "get_token", None)):
+            raise errors.InvalidArgumentError("use a credential from azure.identity, not its .aio")
         return settings["credential"]
     if "account_key" in settings:
         return {"account_name": account, "account_key": settings["account_key"]}

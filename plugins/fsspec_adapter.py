@@ -4,6 +4,7 @@ s3fs, gcsfs and adlfs are served by their store's own plugin, which takes over t
 """
 
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,7 +54,9 @@ def plugin_for_filesystem(fs: Any) -> Plugin:
     if not isinstance(fs, AbstractFileSystem):
         raise TypeError("not an fsspec filesystem")
     if store := _store_plugin(type(fs).__module__):
-        return _with_options(store, fs.storage_options)
+        names = list(inspect.signature(type(fs).__init__).parameters)[1:]
+        positional = dict(zip(names, fs.storage_args, strict=False))
+        return _with_options(store, positional | fs.storage_options)
     owner = os.getpid()
 
     def connect(_: dict[str, Any]) -> Any:

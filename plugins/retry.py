@@ -22,7 +22,7 @@ _jitter = random.SystemRandom()  # Ranks that seed `random` alike must not retry
 
 
 class UnreachableError(errors.UnavailableError):
-    """No connection could be made, so the request was never sent."""
+    """No connection could be made."""
 
 
 class Retry:

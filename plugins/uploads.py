@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from tffs import errors
-from tffs.plugins.retry import Retry, UnreachableError
+from tffs.plugins.retry import Retry
 from tffs.plugins.store import ABSENT, Multipart, Store, Write
 
 PART_SIZE = 8 << 20
@@ -29,8 +29,8 @@ def publish(store: Store, retry: Retry, write: Write, request: Callable[[], None
         nonlocal may_have_landed
         try:
             request()
-        except errors.UnavailableError as error:
-            may_have_landed |= not isinstance(error, UnreachableError)
+        except errors.UnavailableError:
+            may_have_landed = True
             raise
         except (errors.ConflictError, errors.NotFoundError):  # A finished upload is not found.
             if not (may_have_landed and _has_landed(store, write)):

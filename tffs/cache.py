@@ -197,8 +197,8 @@ class CachedReader:
 
     Sequential reads double the read-ahead at each miss. When more files are read in turn than the
     cache can serve, blocks are evicted before they are used up, and every small read would fetch a
-    whole block. So a block that this file has fetched before is fetched again only on credit, which
-    the file's reads earn; until then it gets exactly the bytes that it asks for.
+    whole block. So a block that this file fetched and did not use up is fetched again only on
+    credit, which the file's reads earn; until then it gets exactly the bytes that it asks for.
     """
 
     def __init__(self, cache: BlockCache, path: str, version: str | None) -> None:
@@ -242,6 +242,9 @@ class CachedReader:
         with self._cache.lock:
             self._cache.counts.bytes_served += filled
             earned = max(filled, size // _READS_PER_REFETCH)
+            if is_sequential:  # Blocks that were used up were not wasted.
+                for index in range(offset // size, (offset + filled) // size):
+                    self._fetched.pop(index, None)
             self._credit = min(self._credit + earned, size * self._widest_window)
         return filled
 
@@ -276,10 +279,10 @@ class CachedReader:
         evictions = self._cache.counts.evictions
         if self._fetched.get(index, evictions) < evictions:
             self._window = 1
-            if self._credit < self._block_size:
+            if self._credit < needed * self._block_size:
                 return 0
-            self._credit -= self._block_size
-            return 1
+            self._credit -= needed * self._block_size
+            return needed
         self._window = min(self._window * 2, self._widest_window) if is_sequential else 1
         return max(needed, self._window)
 

@@ -262,6 +262,16 @@ def test_read_ahead_grows_on_sequential_reads_only():
     assert storage.fetched() <= 2000 + 160
 
 
+def test_a_second_pass_over_a_file_larger_than_the_cache_reads_ahead_too():
+    storage, _, file = opened(noise(4000), 10, 64, request_size=80, concurrency=4)
+    requests = []
+    for _ in range(2):
+        storage.reads.clear()
+        assert b"".join(file.read(offset, 5) for offset in range(0, 4000, 5)) == noise(4000)
+        requests.append(len(storage.reads))
+    assert requests[1] <= requests[0] < 110
+
+
 @pytest.mark.parametrize("files", [5, 9, 40])
 def test_reading_more_files_in_turn_than_it_can_serve_wastes_little(files):
     storage, fs = cached(1600, 8)

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
+import fsspec.config
 import pytest
 
 from tests.cloud.helpers import full_report, same, write
@@ -211,6 +212,11 @@ def test_the_standard_variables_are_used(s3_proxy):
     assert headers["X-Amz-Security-Token"] == "temporary"
 
 
+def test_fsspecs_settings_are_used(s3_proxy, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": "true"})
+    assert "Authorization" not in stat_headers(s3_proxy)
+
+
 def test_tensorflows_endpoint_variables_are_used(s3_proxy):
     host = s3_proxy.endpoint.removeprefix("http://")
     variables = {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "S3_ENDPOINT": host, "S3_USE_HTTPS": "0"}
@@ -269,7 +275,7 @@ def test_an_s3fs_instance_and_its_other_protocol_get_this_plugin(s3_server, s3_u
     from s3fs import S3FileSystem
 
     s3_server.put(f"{s3_url}/a", b"data")
-    registry.register_filesystem("mine", S3FileSystem(endpoint_url=s3_server.endpoint))
+    registry.register_filesystem("mine", S3FileSystem(False, s3_server.endpoint))
     try:
         assert filesystem_for("mine://").read_file(f"mine{s3_url[2:]}/a") == b"data"
         assert filesystem_for("mine://").supports("put_if_version")
