@@ -1,7 +1,9 @@
 """Replacing a small file in one step, by the best means that its back end declares."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from tffs import errors, parallel
@@ -10,15 +12,33 @@ from tffs.filesystem import Filesystem
 from tffs.ops import Bytes
 from tffs.parts import PartWriter
 
+_holders: set[tuple[int, int, str]] = set()
+
 
 def can_replace(fs: Filesystem) -> bool:
     capabilities = fs.capabilities
     return fs.supports("put_if_version") or capabilities.atomic_rename or capabilities.atomic_write
 
 
-def locked(fs: Filesystem, directory: str) -> contextlib.AbstractContextManager[None]:
-    """Holds a folder's lock, if the back end has locks. It is not reentrant."""
-    return fs.lock_dir(directory) if fs.supports("lock_dir") else contextlib.nullcontext()
+@contextlib.contextmanager
+def locked(fs: Filesystem, directory: str) -> Iterator[None]:
+    """Holds a folder's lock, if the back end has locks."""
+    if not fs.supports("lock_dir"):
+        yield
+        return
+    holder = os.getpid(), threading.get_ident(), directory
+    if holder in _holders:  # Waiting for ourselves would never end.
+        raise errors.FailedPreconditionError(
+            "a signal handler interrupted a commit to this folder, and so cannot change it; "
+            "have the handler set a flag, and save from the training loop",
+            directory,
+        )
+    try:
+        _holders.add(holder)
+        with fs.lock_dir(directory):
+            yield
+    finally:
+        _holders.discard(holder)
 
 
 def prepare_replacement(

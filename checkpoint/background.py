@@ -1,6 +1,7 @@
 """Saving on another thread while training goes on."""
 
-import concurrent.futures.thread  # noqa: F401 - its exit hook must be registered before ours
+import contextlib
+import importlib
 import json
 import logging
 import os
@@ -17,7 +18,7 @@ from tffs.checkpoint.formats.index import encode_metadata
 from tffs.checkpoint.snapshot import Snapshots
 from tffs.checkpoint.writer import checked_shard_size, save
 
-_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_THREAD_NAME = "tffs-save"
 _savers: "weakref.WeakSet[BackgroundSaver]" = weakref.WeakSet()
 
 
@@ -27,6 +28,10 @@ class BackgroundSaver:
     def __init__(self) -> None:
         self._reset()
         _savers.add(self)
+
+    def __reduce__(self) -> tuple[type["BackgroundSaver"], tuple[()]]:
+        """A copy has no save in progress."""
+        return BackgroundSaver, ()
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -54,10 +59,9 @@ class BackgroundSaver:
 
             def work() -> str:
                 try:
-                    save(pinned, snapshot, metadata=metadata, max_shard_size=max_shard_size)
+                    save(pinned, snapshot.tensors, metadata=metadata, max_shard_size=max_shard_size)
                 finally:
-                    snapshot.clear()
-                    self._snapshots.release()
+                    self._snapshots.release(snapshot)
                 afterwards()
                 return prefix
 
@@ -90,14 +94,15 @@ def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
         else:
             future.set_result(result)
 
-    thread = threading.Thread(target=run, name="tffs-save", daemon=False)
-    thread.start()
-    _threads.add(thread)
+    if threading.main_thread().is_alive():
+        threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()
+    else:  # Python is exiting, and may wait for no more threads.
+        run()
     return future
 
 
 def _wait_at_exit() -> None:
-    while running := [thread for thread in _threads if thread.is_alive()]:
+    while running := [thread for thread in threading.enumerate() if thread.name == _THREAD_NAME]:
         running[0].join()
 
 
@@ -107,7 +112,10 @@ def _forget_parents_saves() -> None:
 
 
 # Python shuts executors down before it joins threads, and storage clients and Dask need theirs.
-threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+# These hooks run in reverse order, and cannot be added once the exit has begun.
+with contextlib.suppress(RuntimeError):
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_forget_parents_saves)
 _saver = BackgroundSaver()
 

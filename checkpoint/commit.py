@@ -58,7 +58,7 @@ def _file_names(directory: str, name_prefix: str) -> list[str]:
 
 
 def referenced_files(prefix: str) -> set[str]:
-    """The files that the prefix's index needs at this moment. None, if there is no index."""
+    """The files that the prefix's index needs at this moment; none if there is no index."""
     try:
         with contextlib.closing(BundleStore(prefix, verify=False)) as store:
             return set(store.files())
@@ -194,8 +194,8 @@ class Transaction:
     def _new_file(self, count: int, size: int | None, ids: range = SHARD_IDS) -> PartWriter:
         while True:
             url = self._unused_url(count, ids)
-            # A rank has few ids, and a store may report a taken one only after the whole upload.
-            if ids == SHARD_IDS or not self.fs.exists(url):
+            # A rank cannot know its earlier attempts' ids, and a store may refuse one very late.
+            if ids is SHARD_IDS or not self.fs.exists(url):
                 with contextlib.suppress(errors.AlreadyExistsError):
                     return self.fs.new_upload(url, size, True)
 

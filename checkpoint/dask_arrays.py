@@ -1,5 +1,6 @@
 """Dask arrays, saved and loaded by the workers that hold their blocks."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -146,18 +147,24 @@ class _StoredArray:
 
     def __getitem__(self, index: Any) -> Array:
         prefix, name, stamp = self.source
-        with CheckpointReader(prefix) as reader:
-            if _stamp(reader) != stamp:
-                raise errors.ReplacedError(
-                    "the checkpoint was replaced after load_dask; load it again", prefix, name
-                )
+        with _open_version(prefix, stamp) as reader:
             return np.asarray(reader.get_slice(name)[index], self.dtype)
 
 
 def _stamp(reader: CheckpointReader) -> Stamp | None:
-    """Taken after opening: if it is an earlier one, the reader has that version."""
     url = reader.prefix + paths.INDEX_SUFFIX if reader.format == "V2" else reader.files()[0]
     return current_stamp(filesystem_for(url), url)
+
+
+@contextlib.contextmanager
+def _open_version(prefix: str, stamp: Stamp | None) -> Iterator[CheckpointReader]:
+    """A stamp that is the same before and after the opening is the reader's."""
+    with CheckpointReader(prefix) as reader:
+        if _stamp(reader) != stamp:
+            raise errors.ReplacedError(
+                "the checkpoint was replaced after load_dask; load it again", prefix
+            )
+        yield reader
 
 
 def load_dask(
@@ -176,21 +183,17 @@ def load_dask(
     wanted = None if names is None else [names] if isinstance(names, str) else list(names)
     is_by_name = isinstance(chunks, Mapping) and all(isinstance(key, str) for key in chunks)
 
-    def read(reader: CheckpointReader) -> dict[str, Any]:
-        stamp, arrays = _stamp(reader), {}
-        reader._store.check_current()
-        for name in reader if wanted is None else wanted:
-            stored = _StoredArray(reader, name, stamp)
-            cut = chunks.get(name, "auto") if is_by_name else chunks
-            if cut == "auto" and (stored.dtype.hasobject or 0 in stored.shape):
-                cut = -1
-            arrays[name] = dask.array.from_array(
-                stored,
-                cut,
-                name=f"tffs-load-{tokenize(stored.source, cut)}",
-                fancy=False,
-                meta=np.empty((0,) * stored.ndim, stored.dtype),
-            )
-        return arrays
+    def as_dask(stored: _StoredArray, name: str) -> Any:
+        cut = chunks.get(name, "auto") if is_by_name else chunks
+        if cut == "auto" and (stored.dtype.hasobject or 0 in stored.shape):
+            cut = -1
+        key = f"tffs-load-{tokenize(stored.source, cut)}"
+        meta = np.empty((0,) * stored.ndim, stored.dtype)
+        return dask.array.from_array(stored, cut, name=key, fancy=False, meta=meta)
+
+    def read(found: CheckpointReader) -> dict[str, Any]:
+        with _open_version(found.prefix, stamp := _stamp(found)) as reader:
+            chosen = reader if wanted is None else wanted
+            return {name: as_dask(_StoredArray(reader, name, stamp), name) for name in chosen}
 
     return with_reader(path, read)

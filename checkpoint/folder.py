@@ -1,5 +1,6 @@
 """Changing a folder of checkpoints: keeping its state file right, and deleting from it."""
 
+import contextlib
 import math
 import os
 import random
@@ -150,7 +151,8 @@ def delete_checkpoint(path: uri.PathLike, *, dry_run: bool = False) -> list[str]
         return [url for group in _files_of(source) for url in group]
     state_url = uri.join(directory, STATE_FILE_NAME)
     if state_url not in source.v1_files and paths.is_file(state_url):
-        drop_from_state(directory, {name, without_shard_pattern(name)})
+        with contextlib.suppress(errors.DataLossError):  # It is no state file, so it lists nothing.
+            drop_from_state(directory, {name, without_shard_pattern(name)})
     return remove_files(source)
 
 

@@ -25,6 +25,7 @@ def prune(directory: uri.PathLike, retention: Retention, *, dry_run: bool = Fals
     """
     url = paths.expand(directory)
     found = catalog.list_checkpoints(url)
+    folder.read_folder_state(url)  # If it cannot be read, what TensorFlow preserved is unknown.
     _check_metric(url, found, retention)
     verdicts = [Verdict(saved, ["has no step"]) for saved in found if saved.series is None]
     for series in dict.fromkeys(saved.series for saved in found if saved.series is not None):

@@ -43,7 +43,7 @@ class ShardedSave:
         except errors.TffsError as error:
             raise error.at(self.prefix)
         self._id = os.urandom(16)
-        self._transaction = replace(Transaction.begin(self.prefix), is_unused=False)
+        self._transaction = replace(Transaction.begin(self.prefix), is_unused=False, taken=set())
         self._may_be_committed = False
         self._committed: list[str] | None = None
 
@@ -92,7 +92,7 @@ class ShardedSave:
         return f"<ShardedSave {uri.redact(self.prefix)!r}: {self.ranks} ranks>"
 
     def _attempt(self, created: Iterable[str] = ()) -> Transaction:
-        return replace(self._transaction, taken=set(self._transaction.taken), created=[*created])
+        return replace(self._transaction, taken=set(), created=[*created])
 
     def _files(self, receipts: Iterable[Receipt]) -> list[str]:
         return [self._transaction.staged_or_final_url(r.shard_id, self.ranks) for r in receipts]

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,19 @@ _MAX_THREADS = 16
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIqQefd"))
 
 
+class Snapshot(NamedTuple):
+    tensors: dict[str, Any]
+    memory: mmap.mmap | None
+
+
 class Snapshots:
-    """Takes one snapshot at a time. Each reuses the last one's memory, which is the faster part."""
+    """Reuses a released snapshot's memory, since touching new memory is slower than the copy."""
 
     def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
+        self._spare: mmap.mmap | None = None
 
-    def take(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy of a flat mapping. It is valid until `release` or the next `take`."""
+    def take(self, tensors: Mapping[str, Any]) -> Snapshot:
+        """Copies a flat mapping."""
         copies: dict[str, Any] = {
             name: value.copy()
             if type(value) is np.ndarray and value.nbytes < LARGE_SIZE and value.dtype in _PLAIN
@@ -46,38 +51,46 @@ class Snapshots:
                         large[name] = array
             except errors.TffsError as error:
                 raise error.at(tensor=str(name))
-        if large:
-            copies |= self._copy_large(large)
-        return copies
+        if not large:
+            return Snapshot(copies, None)
+        memory = self._reserve(sum(map(_padded_size, large.values())))
+        copies |= _copy_into(memory, large)
+        return Snapshot(copies, memory)
 
-    def release(self) -> None:
-        """Lets the system take the memory back, should it run short before the next snapshot."""
-        if self._memory is not None:
-            _advise(self._memory, "MADV_FREE")
-
-    def _copy_large(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        sizes = [array.nbytes + -array.nbytes % ALIGNMENT for array in arrays.values()]
-        memory, offset = self._reserve(sum(sizes)), 0
-        copies, tasks = {}, []
-        for (name, array), size in zip(arrays.items(), sizes, strict=True):
-            copy = copies[name] = np.ndarray(array.shape, array.dtype, memory, offset)
-            offset += size
-            for box in boxes.split(boxes.whole(array.shape), array.itemsize, _PIECE_SIZE):
-                tasks.append(partial(np.copyto, copy[box.slices], array[box.slices]))
-        parallel.run(tasks, min(parallel.cpu_count(), _MAX_THREADS))
-        return copies
+    def release(self, snapshot: Snapshot) -> None:
+        """The system may take the memory back, should it run short before the next snapshot."""
+        snapshot.tensors.clear()
+        if snapshot.memory is not None:
+            _advise(snapshot.memory, "MADV_FREE")
+            self._spare = snapshot.memory
 
     def _reserve(self, size: int) -> mmap.mmap:
-        if self._memory is None or not size <= len(self._memory) <= 2 * size:
-            self._memory = None
+        memory, self._spare = self._spare, None
+        if memory is None or not size <= len(memory) <= 2 * size:
+            del memory
             try:
-                self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             except OSError as error:
                 raise errors.ResourceExhaustedError(
                     f"no memory for a snapshot of {size:,} bytes; `save` needs none"
                 ) from error
-            _advise(self._memory, "MADV_HUGEPAGE")
-        return self._memory
+            _advise(memory, "MADV_HUGEPAGE")
+        return memory
+
+
+def _padded_size(array: Array) -> int:
+    return array.nbytes + -array.nbytes % ALIGNMENT
+
+
+def _copy_into(memory: mmap.mmap, arrays: dict[str, Array]) -> dict[str, Array]:
+    copies, tasks, offset = {}, [], 0
+    for name, array in arrays.items():
+        copy = copies[name] = np.ndarray(array.shape, array.dtype, memory, offset)
+        offset += _padded_size(array)
+        for box in boxes.split(boxes.whole(array.shape), array.itemsize, _PIECE_SIZE):
+            tasks.append(partial(np.copyto, copy[box.slices], array[box.slices]))
+    parallel.run(tasks, min(parallel.cpu_count(), _MAX_THREADS))
+    return copies
 
 
 def _advise(memory: mmap.mmap, advice: str) -> None:

@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ import pytest
 
 from tests.training.faults import Watched
 from tests.training.scenarios import read_version, tensors, version_of
-from tffs import checkpoint, errors
+from tffs import checkpoint, errors, parallel
 from tffs.checkpoint.background import save_async
 
 
@@ -103,6 +104,39 @@ checkpoint.CheckpointManager(sys.argv[1]).save_async(1, tensors(1, 60_000))
     environment = {**os.environ, "AWS_ENDPOINT_URL": endpoint}
     subprocess.run([sys.executable, "-c", script, root], check=True, env=environment)
     assert read_version(checkpoint.latest_checkpoint(root)) == 1
+
+
+def test_a_save_that_starts_during_the_exit_is_finished(tmp_path):
+    script = """
+import atexit, sys
+from tests.training.scenarios import tensors
+from tffs import checkpoint
+atexit.register(lambda: checkpoint.save_async(sys.argv[1], tensors(1, 60_000)))
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m"], check=True)
+    assert read_version(f"{tmp_path}/m") == 1
+
+
+def test_a_save_from_a_signal_handler_does_not_share_a_snapshot(held, monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        futures.append(manager.save_async(2, tensors(2)))
+        parallel.run(*arguments)
+
+    manager, futures = checkpoint.CheckpointManager(held.directory), []
+    monkeypatch.setattr(parallel, "run", interrupted)
+    futures.append(manager.save_async(1, tensors(1)))
+    held.go.set()
+    assert [read_version(future.result()) for future in futures] == [2, 1]
+
+
+def test_a_manager_can_be_pickled_during_a_save(held):
+    manager = checkpoint.CheckpointManager(held.directory, 2)
+    manager.save_async(1, tensors(1))
+    copy = pickle.loads(pickle.dumps(manager))
+    assert (copy.steps, copy.retention) == ([], manager.retention)
+    held.go.set()
+    manager.wait()
 
 
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_spoils_it(tmp_path):

@@ -51,6 +51,18 @@ def test_a_failed_listing_does_not_expose_the_old_data(tmp_path):
     assert read_version(f"{tmp_path}/model") == 1
 
 
+def test_a_save_that_interrupts_a_commit_is_refused_rather_than_stuck(tmp_path):
+    def around(slot, call):
+        if slot == "rename_file":
+            with pytest.raises(errors.FailedPreconditionError, match="signal handler"):
+                checkpoint.save(watched.url(f"{tmp_path}/inner"), tensors(2))
+        return call()
+
+    with Watched("file", around) as watched:
+        checkpoint.save(watched.url(f"{tmp_path}/outer"), tensors(1))
+    assert sorted(os.listdir(tmp_path)) == ["outer.data-00000-of-00001", "outer.index"]
+
+
 def test_a_folder_that_someone_else_made_is_synced_too(tmp_path, monkeypatch):
     (tmp_path / "a/b").mkdir(parents=True)
     synced = set()
