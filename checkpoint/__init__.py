@@ -22,40 +22,86 @@ from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.values import Chunked
 
 if TYPE_CHECKING:
+    from tffs.checkpoint.background import save_async
+    from tffs.checkpoint.catalog import list_checkpoints
+    from tffs.checkpoint.dask_arrays import load_dask
+    from tffs.checkpoint.folder import delete_checkpoint
+    from tffs.checkpoint.manager import CheckpointManager
+    from tffs.checkpoint.pruning import prune
+    from tffs.checkpoint.ranks import Receipt, ShardedSave
+    from tffs.checkpoint.retention import Retention
+    from tffs.checkpoint.tools.averaging import average
+    from tffs.checkpoint.tools.comparing import diff
+    from tffs.checkpoint.tools.converting import convert
+    from tffs.checkpoint.tools.copying import copy
+    from tffs.checkpoint.tools.describing import describe
+    from tffs.checkpoint.tools.editing import edit
+    from tffs.checkpoint.tools.opening import open_any
+    from tffs.checkpoint.tools.statistics import stats
+    from tffs.checkpoint.tree import flatten_tree, load_tree
     from tffs.checkpoint.writer import Writer, save
 
 __all__ = [
+    "CheckpointManager",
     "CheckpointReader",
     "Chunked",
     "DType",
     "NewCheckpointReader",
     "ObjectGraph",
+    "Receipt",
+    "Retention",
+    "ShardedSave",
     "TensorInfo",
     "Variant",
     "Writer",
+    "average",
     "checkpoints_iterator",
+    "convert",
+    "copy",
+    "delete_checkpoint",
+    "describe",
+    "diff",
+    "edit",
+    "flatten_tree",
     "get_checkpoint_state",
     "latest_checkpoint",
+    "list_checkpoints",
     "list_variables",
     "load",
     "load_checkpoint",
+    "load_dask",
+    "load_tree",
     "load_variable",
+    "open_any",
+    "prune",
     "save",
+    "save_async",
+    "stats",
     "verify",
 ]
 
 _MODULE_BY_LAZY_NAME = {
     "CheckpointManager": "manager",
-    "Writer": "writer",
-    "load_tree": "tree",
-    "flatten_tree": "tree",
-    "save_async": "background",
-    "ShardedSave": "ranks",
     "Receipt": "ranks",
-    "load_dask": "dask_arrays",
+    "Retention": "retention",
+    "ShardedSave": "ranks",
+    "Writer": "writer",
+    "average": "tools.averaging",
+    "convert": "tools.converting",
+    "copy": "tools.copying",
     "delete_checkpoint": "folder",
+    "describe": "tools.describing",
+    "diff": "tools.comparing",
+    "edit": "tools.editing",
+    "flatten_tree": "tree",
     "list_checkpoints": "catalog",
+    "load_dask": "dask_arrays",
+    "load_tree": "tree",
+    "open_any": "tools.opening",
+    "prune": "pruning",
     "save": "writer",
+    "save_async": "background",
+    "stats": "tools.statistics",
 }
 
 
@@ -66,3 +112,7 @@ def __getattr__(name: str) -> Any:
     module = importlib.import_module(f"{__name__}.{_MODULE_BY_LAZY_NAME[name]}")
     globals()[name] = getattr(module, name)
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -134,13 +134,15 @@ class BundleData:
             if self._verify:
                 transfers.append((piece, transfer := self._transfer(piece, Scratch())))
                 tasks += transfer.mapped(data)
-        self._finish(tasks, transfers, report)
+        self._run(tasks)
+        self._judge(transfers, report)
         return arrays
 
     def fill(self, requests: Sequence[Request], report: Report) -> None:
         scratch = Scratch()
         tasks: list[parallel.Task] = []
         small, transfers, partials = [], [], []
+        in_place: list[parallel.Task] = []
         located = [(self._index.entry(request.piece.location), request) for request in requests]
         for entry, request in sorted(located, key=lambda pair: (pair[0].shard, pair[0].offset)):
             piece = request.piece
@@ -151,7 +153,9 @@ class BundleData:
                 small.append(request)
             elif piece.dtype.size:
                 transfers.append((piece, transfer := self._transfer(piece, scratch)))
-                tasks += transfer.whole(request)
+                planned = list(transfer.whole(request))
+                tasks += planned
+                in_place += [] if transfer.needs_scratch else planned
             else:
                 tasks.append(partial(self._stream_objects, request, entry, report))
         self._survey([request.piece for request in partials], scratch)
@@ -165,7 +169,10 @@ class BundleData:
                 self._fill_from_payload(small[position], payload, report)
 
         tasks += self._small_tasks(np.array([r.piece.location for r in small], np.int64), deliver)
-        self._finish(tasks, transfers, report)
+        # Memory for scratch is what limits the number of requests in flight.
+        has_room = self._fs.capabilities.remote and len(tasks) - len(in_place) <= self._threads
+        parallel.run(tasks, self._threads * (2 if has_room else 1))
+        self._judge(transfers, report)
 
     def _file(self, shard: int) -> RandomAccessFile:
         return self._files.get(self.url(shard))
@@ -291,10 +298,7 @@ class BundleData:
             scratch,
         )
 
-    def _finish(
-        self, tasks: list[parallel.Task], transfers: list[tuple[Piece, Transfer]], report: Report
-    ) -> None:
-        self._run(tasks)
+    def _judge(self, transfers: list[tuple[Piece, Transfer]], report: Report) -> None:
         for piece, transfer in transfers:
             if not transfer.is_sound():
                 report(self._mismatch(piece.name, self._index.entry(piece.location)))
@@ -315,8 +319,8 @@ class BundleData:
         """Streams pieces that have no chunk checksums, once, and remembers theirs."""
         if self._verify:
             pending = [(p, self._transfer(p, scratch)) for p in pieces if not self._chunks_of(p)]
-            tasks = [task for _, transfer in pending for task in transfer.survey()]
-            self._finish(tasks, pending, raise_fault)
+            self._run(task for _, transfer in pending for task in transfer.survey())
+            self._judge(pending, raise_fault)
             for piece, transfer in pending:
                 self._chunks[piece.location] = transfer.chunks()
 

@@ -33,10 +33,17 @@ def absolute(url: str) -> str:
     return url if uri.parse(url)[0] or os.path.isabs(url) else os.path.join(os.getcwd(), url)
 
 
+def is_bucket(url: str) -> bool:
+    """A bucket or a host is never a prefix: with a suffix, it would be somebody else's."""
+    return not uri.parse(url)[2] and filesystem_for(url).capabilities.remote
+
+
 def stat(url: str) -> FileStatistics | None:
     """None if nothing is there, also because a parent is a file. An outage raises."""
     try:
         return filesystem_for(url).stat(url)
+    except errors.MissingBucketError:
+        raise
     except (errors.NotFoundError, errors.FailedPreconditionError):
         return None
 
@@ -50,6 +57,8 @@ def children(directory: str, name_prefix: str = "") -> dict[str, bool]:
     """Whether each child is a directory. Empty if it is missing, or the back end cannot list."""
     try:
         return filesystem_for(directory).scan_dir(directory or ".", name_prefix)
+    except errors.MissingBucketError:
+        raise
     except (errors.NotFoundError, errors.FailedPreconditionError, errors.UnimplementedError):
         return {}
 
@@ -57,8 +66,7 @@ def children(directory: str, name_prefix: str = "") -> dict[str, bool]:
 def destination(path: uri.PathLike) -> str:
     """The prefix that a path to be written names. Unlike a source, it is never guessed."""
     prefix = expand(path)
-    is_bucket = filesystem_for(prefix).capabilities.remote and not uri.parse(prefix)[2]
-    if is_bucket or uri.split(prefix)[1] in ("", ".", ".."):
+    if is_bucket(prefix) or uri.split(prefix)[1] in ("", ".", ".."):
         raise names_a_folder(prefix)
     if prefix.endswith(INDEX_SUFFIX) or DATA_SUFFIX.search(prefix):
         raise errors.InvalidArgumentError(

@@ -32,17 +32,9 @@ class CheckpointReader:
     gives the old values or raises `ReplacedError`.
     """
 
-    def __init__(self, path: uri.PathLike, *, verify: bool = True) -> None:
-        source = sources.resolve(path)
-        self.prefix = source.prefix
-        self._store: Store
-        if source.v1_files:
-            from tffs.checkpoint.v1 import V1Store
-
-            files = tuple(map(paths.absolute, source.v1_files))
-            self._store = V1Store(sources.Source(source.prefix, files))
-        else:
-            self._store = BundleStore(paths.absolute(source.prefix), verify)
+    def __init__(self, path: uri.PathLike | tuple[Store, str], *, verify: bool = True) -> None:
+        """Takes any spelling of a checkpoint's path, or a store that is open and its prefix."""
+        self._store, self.prefix = path if isinstance(path, tuple) else _open_store(path, verify)
         self._is_closed = False
         self._sliced: dict[str, list[Piece]] = {}
 
@@ -344,6 +336,15 @@ class TensorSlicer:
 
     def __repr__(self) -> str:
         return f"<TensorSlicer {self._name!r}: {self.dtype} {list(self.shape)}>"
+
+
+def _open_store(path: uri.PathLike, verify: bool) -> tuple[Store, str]:
+    prefix, v1_files = sources.resolve(path)
+    if not v1_files:
+        return BundleStore(paths.absolute(prefix), verify), prefix
+    from tffs.checkpoint.v1 import V1Store
+
+    return V1Store(sources.Source(prefix, tuple(map(paths.absolute, v1_files)))), prefix
 
 
 def _aimed_at(array: Array, planned: list[tuple[Request, Any]]) -> list[Request]:

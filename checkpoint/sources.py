@@ -34,7 +34,7 @@ def resolve(path: uri.PathLike) -> Source:
     url = typed if typed.endswith("://") else typed.rstrip("/") or typed
     if url != typed and (source := _in_folder(url)):
         return source
-    if source := _at_prefix(url) or _by_member(url):
+    if not paths.is_bucket(url) and (source := _at_prefix(url) or _by_member(url)):
         return source
     directory, name = uri.split(url)
     if paths.is_file(url):
@@ -60,7 +60,7 @@ def locate(directory: str, recorded: str) -> Source | None:
             candidates.append(uri.join(directory, "/".join(components[first:])))
     # A state file may point elsewhere, but not to another host or scheme.
     place = recorded_place(directory, recorded)
-    if uri.parse(place)[:2] == uri.parse(directory)[:2]:
+    if uri.parse(place)[:2] == uri.parse(directory)[:2] and not paths.is_bucket(place):
         candidates.append(place)
     for candidate in dict.fromkeys(candidates):
         with contextlib.suppress(errors.InvalidArgumentError):  # Not a name on this back end.

@@ -78,18 +78,22 @@ class Transfer:
         self._checksum = checksum
         self._is_swapped = is_swapped
         self._request_size = capabilities.request_size
-        tasks_are_requests = capabilities.remote  # Only tasks run side by side.
-        self._task_size = self._request_size if tasks_are_requests else _LOCAL_TASK_SIZE
+        self._is_remote = capabilities.remote  # Then each request is a task, to run side by side.
+        self._task_size = self._request_size if self._is_remote else _LOCAL_TASK_SIZE
         self._merge_gap = capabilities.merge_gap
         self._scratch = scratch
         self._parts: dict[int, tuple[int, int]] = {}  # From start to checksum and size.
         self._has_bad_chunk = False
+        self.needs_scratch = True
 
     def whole(self, request: Request) -> Iterator[Task]:
         out, dtype = request.out, request.piece.dtype
         if out is None:
             return self._in_order(None)
         if out.flags.c_contiguous and out.dtype == dtype.dtype and not self._is_swapped:
+            self.needs_scratch = False
+            if self._is_remote:  # Without scratch to pay for, fewer round trips come free.
+                self._request_size = self._task_size = 2 * self._request_size
             return self._in_order(bytes_of(out))
         strides = boxes.c_strides(out.shape, dtype.size)
 

@@ -143,6 +143,10 @@ class TensorNotFoundError(NotFoundError, KeyError):
     """The checkpoint has no tensor of that name."""
 
 
+class MissingBucketError(NotFoundError):
+    """It is the bucket that is missing, not just the file."""
+
+
 class ConflictError(AbortedError):
     """Another writer committed first. Nothing of ours was published."""
 
