@@ -17,7 +17,7 @@ from s3fs import S3FileSystem
 
 import tffs
 from benchmarks import workloads
-from benchmarks.harness import Row, best_times, compare, within
+from benchmarks.harness import Row, compare, within
 from benchmarks.memory import extra_megabytes
 from tests.servers import s3
 from tests.servers.proxy import Proxy
@@ -28,6 +28,8 @@ from tffs.registry import filesystem_for
 BUCKET = "bench"
 PREFIX = f"s3://{BUCKET}/model"
 RANGE_SIZE, PARTS_IN_FLIGHT = 8 << 20, 16
+DIRECT = {"save": {"s3fs file": 2.5, "obstore": 1.0}, "load": {"s3fs file": 3.0, "obstore": 1.0}}
+LINK = {"save": {"s3fs file": 5.0}, "load": {"s3fs file": 5.0}}
 
 Jobs = dict[str, Callable[[], object]]
 
@@ -44,11 +46,7 @@ class Peers:
         return {"s3fs file": self._save_s3fs_file, "obstore": self._save_obstore}
 
     def loads(self) -> Jobs:
-        return {
-            "s3fs file": self._load_s3fs_file,
-            "s3fs ranges": lambda: _checked([self._s3fs.cat_file(f"{BUCKET}/raw")]),
-            "obstore": self._load_obstore,
-        }
+        return {"s3fs file": self._load_s3fs_file, "obstore": self._load_obstore}
 
     def _save_s3fs_file(self) -> None:
         with self._s3fs.open(f"{BUCKET}/raw", "wb") as file:
@@ -86,23 +84,21 @@ def _checked(pieces: list) -> list:
 
 
 def transfers(
-    where: str, endpoint: str, tensors: workloads.Tensors, targets: dict[str, float], repeat: int
+    where: str,
+    endpoint: str,
+    tensors: workloads.Tensors,
+    targets: dict[str, dict[str, float]],
+    rounds: dict[str, int],
 ) -> Iterator[Row]:
-    """An s3fs file, which takes many times as long as the rest, gets a third of the rounds."""
     peers = Peers(endpoint, tensors)
-    ours = {
-        "save": partial(checkpoint.save, PREFIX, tensors),
-        "load": partial(checkpoint.load, PREFIX),
+    jobs = {
+        "save": (partial(checkpoint.save, PREFIX, tensors), peers.saves()),
+        "load": (partial(checkpoint.load, PREFIX), peers.loads()),
     }
     with s3.pointed_at(endpoint):
         filesystem_for(PREFIX).exists(PREFIX)  # Makes the client, as `Peers` did theirs.
-        for job, theirs in (("save", peers.saves()), ("load", peers.loads())):
-            slow = {"s3fs file": theirs.pop("s3fs file")}
-            best = best_times({"tffs": ours[job], **theirs}, repeat)
-            best |= best_times(slow, max(1, repeat // 3))
-            goals = {"s3fs file": targets[job], "obstore": targets.get("obstore")}
-            for peer in (*slow, *theirs):
-                yield Row(f"{job} large, {where}", best["tffs"], peer, best[peer], goals.get(peer))
+        for job, (ours, theirs) in jobs.items():
+            yield from compare(f"{job} large, {where}", ours, theirs, targets[job], rounds[job])
 
 
 def small_reads(where: str, endpoint: str, url: str, rounds: int) -> Iterator[Row]:
@@ -152,9 +148,9 @@ def run(workdir: Path) -> Iterator[Row]:
     with s3.s3_server(workdir) as server, slow_link(server.endpoint) as slow:
         url = server.new_bucket(BUCKET) + "/small"
         server.put(url, random.Random(0).randbytes(32 << 20))
-        direct = {"load": 3.0, "save": 2.5, "obstore": 1.0}
-        yield from transfers("direct", server.endpoint, tensors, direct, repeat=3)
-        yield from transfers("S3-like link", slow, tensors, {"load": 5.0, "save": 5.0}, repeat=1)
+        yield from transfers("direct", server.endpoint, tensors, DIRECT, {"save": 2, "load": 5})
+        # One round each: the link, and not this machine's noise, sets these times.
+        yield from transfers("S3-like link", slow, tensors, LINK, {"save": 1, "load": 1})
         yield from small_reads("direct", server.endpoint, url, rounds=40)
         yield from requests_and_bytes(server.endpoint)
         warm = f"checkpoint.list_variables({PREFIX!r})"

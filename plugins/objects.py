@@ -17,7 +17,6 @@ from tffs.ops import Bytes, FileStatistics, Plugin
 from tffs.parts import PartWriter
 from tffs.plugins import uploads
 from tffs.plugins.remote import CONCURRENCY, REMOTE, PinnedReader, per_process
-from tffs.plugins.replies import MissingBucketError
 from tffs.plugins.retry import RETRY_SECONDS, TIMEOUT_SECONDS, Retry
 from tffs.plugins.store import ABSENT, Key, Store, Write
 
@@ -114,7 +113,7 @@ class ObjectFilesystem:
             return _DIRECTORY
         try:
             return self._retry(self._store.head, key).statistics
-        except MissingBucketError:
+        except errors.MissingBucketError:
             raise
         except errors.NotFoundError:
             if self._has_children(path):
@@ -140,7 +139,7 @@ class ObjectFilesystem:
         """Writes the object anew, and publishes it only if nobody else changed it meanwhile."""
         try:
             old = self.new_random_access_file(path)
-        except MissingBucketError:
+        except errors.MissingBucketError:
             raise
         except errors.NotFoundError:
             return _Writer(self._parts(path, None, ABSENT))
@@ -166,7 +165,7 @@ class ObjectFilesystem:
         put = functools.partial(self._store.put, sent, memoryview(data).cast("B"))
         try:
             uploads.publish(self._store, self._retry, sent, put)
-        except MissingBucketError:
+        except errors.MissingBucketError:
             raise
         except (errors.ConflictError, errors.NotFoundError):
             raise uploads.conflict(write) from None
@@ -250,7 +249,7 @@ class ObjectFilesystem:
     def _stat_or_none(self, path: str) -> FileStatistics | None:
         try:
             return self.stat(path)
-        except MissingBucketError:
+        except errors.MissingBucketError:
             raise
         except errors.NotFoundError:
             return None

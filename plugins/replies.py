@@ -30,12 +30,8 @@ _BY_STATUS: dict[int, type[errors.TffsError]] = {
 }
 
 
-class MissingBucketError(errors.NotFoundError):
-    """It is the bucket that is missing, not just the object."""
-
-
-def missing_bucket(name: str) -> MissingBucketError:
-    return MissingBucketError(
+def missing_bucket(name: str) -> errors.MissingBucketError:
+    return errors.MissingBucketError(
         f"the bucket {name!r} does not exist; check its name and the endpoint, or create it"
     )
 

@@ -85,14 +85,6 @@ class Statistics:
     bytes_held: int = 0
 
 
-def statistics(scheme: str) -> Statistics:
-    """A snapshot of the counters of a scheme's cache; all zero if it has none."""
-    from tffs.registry import filesystem_for
-
-    cache = filesystem_for(f"{scheme}://").cache
-    return cache.statistics() if cache else Statistics()
-
-
 class _Block:
     __slots__ = ("data", "fetched_at", "finished")
 

@@ -168,6 +168,10 @@ class Filesystem:
         with _naming(pattern):
             return list(self._ops["get_matching_paths"](self._state, pattern))
 
+    def cache_statistics(self) -> cache.Statistics:
+        """A snapshot of the block cache's counters; all zero if it is off."""
+        return self.cache.statistics() if self.cache else cache.Statistics()
+
     def flush_caches(self) -> None:
         if self.cache:
             self.cache.clear()

@@ -5,99 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tests.cloud.helpers import holds_in_a_forked_child, write
+from tests.cloud.logged_plugin import cached
 from tffs import cache, errors
-from tffs.filesystem import Filesystem
-from tffs.ops import FileStatistics, Plugin
 from tffs.testing.base import noise
-
-
-class Storage:
-    """With versions, an open file keeps the content that it opened; without, it sees changes."""
-
-    def __init__(self, versioned):
-        self.versioned = versioned
-        self.files = {}
-        self.reads = []
-        self.before_read = lambda: None
-        self._versions = itertools.count()
-
-    def put(self, name, data):
-        self.files[f"/{name}"] = (bytes(data), str(next(self._versions)))
-
-    def fetched(self):
-        return sum(count for _, count in self.reads)
-
-
-class Reader:
-    def __init__(self, storage, path):
-        self.storage, self.path = storage, path
-        self.data, self.version = storage.files[path]
-
-    def read(self, offset, buffer):
-        self.storage.before_read()
-        data = self.data if self.storage.versioned else self.storage.files[self.path][0]
-        piece = data[offset : offset + len(buffer)]
-        buffer[: len(piece)] = piece
-        if piece:
-            self.storage.reads.append((offset, len(piece)))
-        return len(piece)
-
-
-class Writer:
-    def __init__(self, storage, path):
-        self.storage, self.path, self.data = storage, path, b""
-
-    def append(self, data):
-        self.data += data
-
-    def close(self):
-        self.storage.put(self.path[1:], self.data)
-
-
-class Backend:
-    def __init__(self, storage):
-        self.storage = storage
-
-    def new_random_access_file(self, path):
-        return Reader(self.storage, path)
-
-    def new_writable_file(self, path):
-        return Writer(self.storage, path)
-
-    def stat(self, path):
-        if path not in self.storage.files:
-            raise FileNotFoundError
-        return self.stat_open_file(Reader(self.storage, path))
-
-    def stat_open_file(self, file):
-        return FileStatistics(
-            len(file.data), 0, False, file.version if self.storage.versioned else None
-        )
-
-    def delete_file(self, path):
-        del self.storage.files[path]
-
-    def delete_recursively(self, path):
-        for name in [name for name in self.storage.files if name.startswith(f"{path}/")]:
-            self.delete_file(name)
-
-    def rename_file(self, source, target):
-        self.storage.files[target] = self.storage.files.pop(source)
-
-
-PLUGIN = Plugin.from_classes(Backend, Reader, Writer, remote=True, atomic_write=True)
-
-
-def cached(block_size=None, blocks=None, versioned=True, **options):
-    storage = Storage(versioned)
-    if block_size is not None:
-        options |= {"cache_block_size": block_size, "cache_max_bytes": block_size * blocks}
-    return storage, Filesystem("t", PLUGIN, {"storage": storage, **options})
 
 
 def opened(data, *arguments, **options):
@@ -114,12 +26,12 @@ def test_it_is_on_for_remote_schemes_and_off_for_local_ones(configure):
 
 
 def test_it_can_be_turned_on_for_any_plugin_and_its_counters_read(configure, tmp_path):
-    assert cache.statistics("file") == cache.Statistics()
+    assert configure("file").cache_statistics() == cache.Statistics()
     (tmp_path / "a").write_bytes(b"0123456789")
     fs = configure("file", cache_block_size=4, cache_max_bytes=100)
     with fs.new_random_access_file(str(tmp_path / "a")) as file:
         assert [file.read(1, 2), file.read(0, 3)] == [b"12", b"012"]
-        assert cache.statistics("file") == cache.Statistics(
+        assert fs.cache_statistics() == cache.Statistics(
             hits=1, misses=1, bytes_served=5, bytes_fetched=4, bytes_held=4
         )
 
@@ -356,84 +268,3 @@ def test_a_child_forked_during_a_fetch_and_under_the_lock_can_read():
             holds = holds_in_a_forked_child(lambda: file.read(2, 2) == b"23")
         released.set()
     assert holds
-
-
-NAMES = st.sampled_from("abc")
-
-
-class AgainstAModel(RuleBasedStateMachine):
-    """An open file reads the content that it opened, within the budget, whatever else happens."""
-
-    def __init__(self):
-        super().__init__()
-        self.storage, self.fs = cached(4, 12, request_size=16, concurrency=3)
-        self.contents, self.open_files, self.served = {}, [], 0
-
-    @rule(name=NAMES, data=st.binary(min_size=20, max_size=70) | st.binary(), ours=st.booleans())
-    def replace(self, name, data, ours):
-        write(self.fs, f"t://{name}", data) if ours else self.storage.put(name, data)
-        self.contents[name] = data
-        self.open(name)
-
-    @rule(old=NAMES, new=NAMES)
-    def rename(self, old, new):
-        if old in self.contents:
-            self.fs.rename_file(f"t://{old}", f"t://{new}")
-            self.contents[new] = self.contents.pop(old)
-
-    @rule(name=NAMES)
-    def open(self, name):
-        if name in self.contents:
-            self.open_files.append(
-                (self.fs.new_random_access_file(f"t://{name}"), self.contents[name])
-            )
-
-    @precondition(lambda self: self.open_files)
-    @rule(which=st.integers(0), offset=st.integers(0, 75), sizes=st.lists(st.integers(0, 16)))
-    def read_on(self, which, offset, sizes):
-        file, content = self.open_files[which % len(self.open_files)]
-        for size in sizes:
-            data = file.read(offset, size)
-            assert data == content[offset : offset + size]
-            offset += size
-            self.served += len(data)
-
-    @rule()
-    def flush(self):
-        self.fs.flush_caches()
-
-    @invariant()
-    def the_counters_are_true(self):
-        counts = self.fs.cache.statistics()
-        blocks = [block for file in self.fs.cache._files.values() for block in file.values()]
-        assert counts.bytes_held == sum(len(block.data) for block in blocks) <= 48
-        assert (counts.bytes_served, counts.bytes_fetched) == (self.served, self.storage.fetched())
-
-
-class AgainstAnLruModel(RuleBasedStateMachine):
-    """One-byte reads by new files, so that neither read-ahead nor credit plays a part."""
-
-    def __init__(self):
-        super().__init__()
-        self.storage, self.fs = cached(4, 3)
-        self.recent = []
-        for name in "abc":
-            self.storage.put(name, noise(12))
-
-    @rule(name=NAMES, offset=st.integers(0, 11))
-    def read(self, name, offset):
-        block, before = (name, offset // 4), len(self.storage.reads)
-        self.fs.new_random_access_file(f"t://{name}").read(offset, 1)
-        assert len(self.storage.reads) - before == (block not in self.recent)
-        self.recent = [*(other for other in self.recent if other != block), block][-3:]
-
-    @rule(name=NAMES)
-    def replace(self, name):
-        write(self.fs, f"t://{name}", noise(12))
-        self.recent = [block for block in self.recent if block[0] != name]
-
-
-TestAgainstAModel, TestAgainstAnLruModel = AgainstAModel.TestCase, AgainstAnLruModel.TestCase
-TestAgainstAModel.settings = TestAgainstAnLruModel.settings = settings(
-    max_examples=60, deadline=None, derandomize=True
-)

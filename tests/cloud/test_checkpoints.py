@@ -85,7 +85,7 @@ def test_many_small_tensors_load_in_few_requests(s3_url, s3_proxy):
 
 
 def test_a_large_tensor_moves_in_parallel_both_ways(s3_url, s3_proxy):
-    together, tensors = threading.Barrier(3, timeout=60), {"weights": np.ones(6 << 20, np.float32)}
+    together, tensors = threading.Barrier(2, timeout=30), {"weights": np.ones(8 << 20, np.float32)}
 
     def wait_for_each_other(request):
         if "partNumber" in request.query or (request.method == "GET" and ".data-" in request.path):
