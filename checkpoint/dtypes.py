@@ -1,7 +1,7 @@
 """TensorFlow's data types, and the NumPy type that holds each."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -138,6 +138,11 @@ def as_dtype(spec: Any) -> DType:
         dtype = np.dtype(spec)
     except (TypeError, ValueError):
         raise errors.InvalidArgumentError(f"{spec!r} is not a dtype") from None
+    return _from_numpy(dtype)
+
+
+@lru_cache(maxsize=256)
+def _from_numpy(dtype: np.dtype[Any]) -> DType:
     if dtype.kind in "OSUT":
         return STRING
     # TensorFlow's quantized arrays are records of one field, named after the type.
