@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install test-frameworks crash fuzz bench clean
+.PHONY: demo test lint test-install test-frameworks crash fuzz bench bench-peers clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/tffs demo
@@ -40,6 +40,10 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Adds the heavy peers to later runs of `make bench`.
+bench-peers: $(VENV)/.dev
+	$(BIN)/pip install --quiet tensorstore torch
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -10,7 +10,18 @@ from pathlib import Path
 
 from benchmarks.suites import HEADER, run_suite
 
-SUITES = ("local", "formats", "untuned", "remote", "files", "native", "training", "toolkit")
+SUITES = (
+    "local",
+    "formats",
+    "remote",
+    "others",
+    "training",
+    "toolkit",
+    "files",
+    "native",
+    "untuned",
+    "interfaces",
+)
 
 
 def main() -> None:

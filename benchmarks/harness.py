@@ -1,9 +1,12 @@
 """Timing tffs and its peers in turn, so that drift in the machine hits all of them alike."""
 
 import gc
+import os
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ def compare(
     """One row for each peer."""
     best = best_times({"tffs": ours, **peers}, repeat, before)
     return [Row(job, best["tffs"], peer, best[peer], (targets or {}).get(peer)) for peer in peers]
+
+
+def empty(folder: Path) -> None:
+    """Leaves an empty folder, and no write of an earlier round still on its way to the disk."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    os.sync()
 
 
 def within(job: str, measured: float, bound: float, unit: str) -> Row:

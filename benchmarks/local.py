@@ -12,7 +12,7 @@ import safetensors.numpy
 import tensorflow as tf
 
 from benchmarks import peers, workloads
-from benchmarks.harness import Row, compare, within
+from benchmarks.harness import Row, compare, empty, within
 from benchmarks.memory import extra_megabytes
 from tffs import checkpoint
 
@@ -35,18 +35,15 @@ def bare_read(path: str) -> np.ndarray:
 
 
 def saves(label: str, tensors: workloads.Tensors, folder: Path) -> Iterator[Row]:
-    def empty_folder() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        os.sync()
-
     ours = partial(checkpoint.save, folder / "ours", tensors)
     theirs = {
         "SaveV2 + fsync": peers.save_v2(folder / "tf", tensors),
         "safetensors + fsync": partial(peers.save_safetensors, folder / "st", tensors),
     }
     targets = {"SaveV2 + fsync": TARGETS[label]["save"]}
-    yield from compare(f"save {label}, durable", ours, theirs, targets, before=empty_folder)
+    yield from compare(
+        f"save {label}, durable", ours, theirs, targets, before=partial(empty, folder)
+    )
     for save in (ours, *theirs.values()):
         save()
     yield from compare(f"save {label} over the old one", ours, theirs, repeat=3)

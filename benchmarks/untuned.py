@@ -1,7 +1,5 @@
 """Shapes of checkpoint other than the main workloads, on local disk and in memory."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,16 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import peers, workloads
-from benchmarks.harness import Row, best_times, compare, within
+from benchmarks.harness import Row, best_times, compare, empty, within
 from benchmarks.memory import extra_megabytes
 from benchmarks.workloads import Tensors, noise
 from tffs import checkpoint, gfile
-
-
-def empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    os.sync()
 
 
 def save_and_load(label: str, tensors: Tensors, folder: Path, repeat: int = 3) -> Iterator[Row]:
