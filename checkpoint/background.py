@@ -59,7 +59,9 @@ class BackgroundSaver:
 
             def work() -> str:
                 try:
-                    save(pinned, snapshot.tensors, metadata=metadata, max_shard_size=max_shard_size)
+                    save(
+                        pinned, snapshot.tensors(), metadata=metadata, max_shard_size=max_shard_size
+                    )
                 finally:
                     self._snapshots.release(snapshot)
                 afterwards()
@@ -82,10 +84,12 @@ class BackgroundSaver:
 def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
     future: Future[str] = Future()
     future.set_running_or_notify_cancel()
+    gate = threading.Lock()
 
     def run() -> None:
         try:
-            result = work()
+            with gate:
+                result = work()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold parts of the snapshot.
             error.add_note("This is the failure of a background save.")
@@ -95,7 +99,8 @@ def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
             future.set_result(result)
 
     if threading.main_thread().is_alive():
-        threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()
+        with gate:  # Or the new thread would hold the GIL while `start` waits to return.
+            threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()
     else:  # Python is exiting, and may wait for no more threads.
         run()
     return future

@@ -151,7 +151,7 @@ def _details(prefix: str, url: str, _stamp: Stamp) -> _Details:
         with CheckpointReader(prefix) as reader:
             files = frozenset(uri.split(file)[1] for file in reader.files())
             return _Details(files, *manager_record(reader.metadata))
-    except (errors.DataLossError, errors.InvalidArgumentError) as error:
+    except (errors.DataLossError, errors.InvalidArgumentError, errors.UnimplementedError) as error:
         return _Details(fault=error.cause)
     except errors.NotFoundError as error:
         if not paths.is_file(url):

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,8 +21,14 @@ _PLAIN = frozenset(map(np.dtype, "?bBhHiIqQefd"))
 
 
 class Snapshot(NamedTuple):
-    tensors: dict[str, Any]
+    """Two lists, because building a mapping can wait until the caller has gone on."""
+
+    names: list[str]
+    values: list[Any]
     memory: mmap.mmap | None
+
+    def tensors(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.values, strict=True))
 
 
 class Snapshots:
@@ -33,33 +39,35 @@ class Snapshots:
 
     def take(self, tensors: Mapping[str, Any]) -> Snapshot:
         """Copies a flat mapping."""
-        copies: dict[str, Any] = {
-            name: value.copy()
+        names, values = list(tensors), list(tensors.values())
+        copies: list[Any] = [
+            value.copy()
             if type(value) is np.ndarray and value.nbytes < LARGE_SIZE and value.dtype in _PLAIN
             else None
-            for name, value in tensors.items()
-        }
-        large: dict[str, Array] = {}
-        for name in [name for name, copy in copies.items() if copy is None]:
+            for value in values
+        ]
+        large: dict[int, Array] = {}
+        for number in [number for number, copy in enumerate(copies) if copy is None]:
             try:
-                copies[name] = _copy_lazy(value := tensors[name])
-                if copies[name] is None:
-                    array = _as_array(value)
+                copies[number] = _copy_lazy(values[number])
+                if copies[number] is None:
+                    array = _as_array(values[number])
                     if array.nbytes < LARGE_SIZE or array.dtype.hasobject:
-                        copies[name] = array.copy()
+                        copies[number] = array.copy()
                     else:
-                        large[name] = array
+                        large[number] = array
             except errors.TffsError as error:
-                raise error.at(tensor=str(name))
+                raise error.at(tensor=str(names[number]))
         if not large:
-            return Snapshot(copies, None)
+            return Snapshot(names, copies, None)
         memory = self._reserve(sum(map(_padded_size, large.values())))
-        copies |= _copy_into(memory, large)
-        return Snapshot(copies, memory)
+        for number, copy in zip(large, _copy_into(memory, large.values()), strict=True):
+            copies[number] = copy
+        return Snapshot(names, copies, memory)
 
     def release(self, snapshot: Snapshot) -> None:
         """The system may take the memory back, should it run short before the next snapshot."""
-        snapshot.tensors.clear()
+        snapshot.values.clear()
         if snapshot.memory is not None:
             _advise(snapshot.memory, "MADV_FREE")
             self._spare = snapshot.memory
@@ -82,10 +90,10 @@ def _padded_size(array: Array) -> int:
     return array.nbytes + -array.nbytes % ALIGNMENT
 
 
-def _copy_into(memory: mmap.mmap, arrays: dict[str, Array]) -> dict[str, Array]:
-    copies, tasks, offset = {}, [], 0
-    for name, array in arrays.items():
-        copy = copies[name] = np.ndarray(array.shape, array.dtype, memory, offset)
+def _copy_into(memory: mmap.mmap, arrays: Iterable[Array]) -> list[Array]:
+    copies, tasks, offset = [], [], 0
+    for array in arrays:
+        copies.append(copy := np.ndarray(array.shape, array.dtype, memory, offset))
         offset += _padded_size(array)
         for box in boxes.split(boxes.whole(array.shape), array.itemsize, _PIECE_SIZE):
             tasks.append(partial(np.copyto, copy[box.slices], array[box.slices]))

@@ -47,6 +47,20 @@ def test_resumes_and_prunes_after_a_restart(root):
         manager.restore(8)
 
 
+@pytest.mark.parametrize("fixture", ["gcs_url", "azure_url", None])
+def test_other_back_ends(request, fixture):
+    directory = f"{request.getfixturevalue(fixture) if fixture else 'memory://managed'}/run"
+    assert CheckpointManager(directory).restore() is None
+    manager = save_steps(CheckpointManager(directory, 2), [1, 2, 3])
+    if fixture:
+        slower = checkpoint.Writer(manager.latest_checkpoint)
+        manager.save(3, tensors(3))
+        with pytest.raises(errors.ConflictError):
+            slower.commit()
+    assert (version_of(manager.restore()), listed(directory)) == (3, ["ckpt-2", "ckpt-3"])
+    assert len(paths.children(directory)) == 5
+
+
 def test_by_default_nothing_is_pruned(ram_url):
     manager = save_steps(CheckpointManager(ram_url), range(12))
     assert manager.steps == list(range(12))
