@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import obstore
 from fastcrc import crc32
 from obstore.store import S3Store
@@ -83,6 +84,14 @@ def _checked(pieces: list) -> list:
     return pieces
 
 
+def touch_free_memory() -> None:
+    """A virtual machine gives idle memory back to its host, and pays dearly to touch it again.
+
+    Which contender paid would depend on how long the previous one took, so each starts after this.
+    """
+    np.ones(3 << 29, np.uint8)
+
+
 def transfers(
     where: str,
     endpoint: str,
@@ -98,7 +107,10 @@ def transfers(
     with s3.pointed_at(endpoint):
         filesystem_for(PREFIX).exists(PREFIX)  # Makes the client, as `Peers` did theirs.
         for job, (ours, theirs) in jobs.items():
-            yield from compare(f"{job} large, {where}", ours, theirs, targets[job], rounds[job])
+            before = touch_free_memory if job == "load" else lambda: None
+            yield from compare(
+                f"{job} large, {where}", ours, theirs, targets[job], rounds[job], before
+            )
 
 
 def small_reads(where: str, endpoint: str, url: str, rounds: int) -> Iterator[Row]:
@@ -148,7 +160,7 @@ def run(workdir: Path) -> Iterator[Row]:
     with s3.s3_server(workdir) as server, slow_link(server.endpoint) as slow:
         url = server.new_bucket(BUCKET) + "/small"
         server.put(url, random.Random(0).randbytes(32 << 20))
-        yield from transfers("direct", server.endpoint, tensors, DIRECT, {"save": 2, "load": 5})
+        yield from transfers("direct", server.endpoint, tensors, DIRECT, {"save": 2, "load": 4})
         # One round each: the link, and not this machine's noise, sets these times.
         yield from transfers("S3-like link", slow, tensors, LINK, {"save": 1, "load": 1})
         yield from small_reads("direct", server.endpoint, url, rounds=40)

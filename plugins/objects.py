@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import posixpath
+import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -59,7 +60,11 @@ class _Writer:
         self._parts.commit()
 
     def cleanup(self) -> None:
-        self._parts.abort()
+        # A dropped file may be collected on one of its own senders, which an abort waits for.
+        if threading.current_thread().name == "tffs-part":
+            threading.Thread(target=self._parts.abort, name="tffs-abort").start()
+        else:
+            self._parts.abort()
 
 
 class ObjectFilesystem:

@@ -1,8 +1,10 @@
 """S3's settings, limits and quirks."""
 
+import gc
 import json
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -15,7 +17,7 @@ from tests.servers.process import environment
 from tests.servers.proxy import FAULTS, Proxy, Reply, error_reply, once
 from tffs import errors, registry
 from tffs.parts import MEMORY_BUDGET
-from tffs.plugins.uploads import PartSizes
+from tffs.plugins.uploads import ObjectUpload, PartSizes
 from tffs.registry import filesystem_for
 from tffs.testing.base import noise
 
@@ -76,6 +78,26 @@ def test_a_failed_upload_leaves_no_parts(s3_server, s3_url, s3_proxy, failure):
     assert any("partNumber" in request.query for request in s3_proxy.requests)
     assert "Uploads" not in s3_server.client.list_multipart_uploads(Bucket=s3_url[5:], Prefix="a")
     assert s3_server.names(s3_url) == []
+
+
+def test_a_file_collected_on_its_own_sender_is_aborted(s3_url, s3_proxy, monkeypatch):
+    appended, aborted, send = threading.Event(), threading.Event(), ObjectUpload.write_part
+    files = [filesystem_for(s3_url).new_writable_file(f"{s3_url}/a")]
+
+    def drop_the_file_and_send(*arguments):
+        appended.wait(30)
+        files.clear()
+        gc.collect()
+        send(*arguments)
+
+    monkeypatch.setattr(ObjectUpload, "write_part", drop_the_file_and_send)
+    s3_proxy.fault_for = lambda request: aborted.set() if request.method == "DELETE" else None
+    files[0].append(bytes(9 << 20))
+    appended.set()
+    assert aborted.wait(30)
+    for thread in threading.enumerate():
+        if thread.name == "tffs-abort":
+            thread.join()
 
 
 def test_an_error_inside_a_200_reply_to_the_completion_is_retried(s3_server, s3_url, s3_proxy):
