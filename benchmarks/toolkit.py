@@ -110,9 +110,12 @@ def _inspect(prefix: Path) -> Iterator[Row]:
     yield within("tffs inspect, peak memory", _peak_megabytes("inspect", prefix), 60, "MB")
 
 
+def _inputs(workdir: Path) -> list[Path]:
+    return [workdir / name for name in ("a", "b", "many", "a.safetensors", "a.npz")]
+
+
 def run(workdir: Path) -> Iterator[Row]:
-    a, b, many, out = (workdir / name for name in ("a", "b", "many", "out"))
-    single, archive = workdir / "a.safetensors", workdir / "a.npz"
+    a, b, many, single, archive = _inputs(workdir)
     tensors = workloads.large()
     _save(a, tensors)
     peers.save_safetensors(single, tensors)
@@ -121,6 +124,12 @@ def run(workdir: Path) -> Iterator[Row]:
     _save(b, {name: array + np.float32(1e-3) for name, array in tensors.items()})
     del tensors
     _save(many, workloads.many(10_000))
+    yield from measure(workdir)
+
+
+def measure(workdir: Path) -> Iterator[Row]:
+    a, b, many, single, archive = _inputs(workdir)
+    out = workdir / "out"
     new, new_single, new_archive = out / "m", out / "m.safetensors", out / "m.npz"
 
     def clear() -> None:
@@ -160,7 +169,7 @@ def run(workdir: Path) -> Iterator[Row]:
         ),
     }
     for job, (ours, theirs) in jobs.items():
-        yield from compare(job, ours, {PEER: theirs}, {PEER: 2}, repeat=3, before=clear)
+        yield from compare(job, ours, {PEER: theirs}, {PEER: 2}, repeat=2, before=clear)
     idle = _peak_megabytes("inspect", a)
     for arguments in (
         ("stats", a),

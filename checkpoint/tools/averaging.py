@@ -3,9 +3,11 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import saving
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Part, Progress, map_blocks, stream
+from tffs.checkpoint.tools.streaming import Part, Progress, blocks, stream
 
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 
@@ -48,12 +50,13 @@ def average(
             _check_alike(reader, last, infos)
         floats = [info for info in infos if _is_averaged(info.dtype)]
         others = [info for info in infos if not _is_averaged(info.dtype)]
-        means = map(partial(_mean, factors), stack.enter_context(stream(readers, floats, progress)))
+        spare = _Spare()
+        means = stream(readers, floats, progress, partial(_mean, factors, spare))
         rest = stack.enter_context(stream([last], others))
         saving.write_checkpoint(
             prefix,
             {info.name: info for info in floats + others},
-            chain(means, rest),
+            chain(spare.recycling(stack.enter_context(means)), rest),
             metadata=last.metadata,
             max_shard_size=max_shard_size,
         )
@@ -84,21 +87,39 @@ def _check_alike(reader: CheckpointReader, last: CheckpointReader, infos: list[T
             raise unlike(name, f"it is {kinds[0]}, but {kinds[1]} in {other}")
 
 
-def _mean(weights: list[float], part: Part) -> Part:
-    wide, total = _WIDER.get(part.info.dtype.name, np.float64), math.fsum(weights)
+class _Spare:
+    """Results that have been written. Reusing them spares the cost of touching fresh memory."""
 
-    def weighted(block: Array, weight: float) -> Array:
-        widened: Array = block.astype(wide)
-        return widened if weight == 1 else np.multiply(widened, weight, out=widened)
+    def __init__(self) -> None:
+        self._buffers: deque[Array] = deque(maxlen=8)
 
-    def fill(_: int, *blocks: Array) -> None:
-        with np.errstate(all="ignore"):
-            terms = map(weighted, blocks, weights)
-            accumulated = next(terms)
-            for term in terms:
-                accumulated += term
+    def like(self, model: Array) -> Array:
+        try:
+            buffer = self._buffers.pop()
+        except IndexError:
+            buffer = None
+        if buffer is None or len(buffer) < model.nbytes:
+            buffer = np.empty(model.nbytes, np.uint8)
+        return np.ndarray(model.shape, model.dtype, buffer)
+
+    def recycling(self, parts: Iterator[Part]) -> Iterator[Part]:
+        for part in parts:
+            yield part
+            self._buffers.append(part.result.base)
+
+
+def _mean(
+    weights: list[float], spare: _Spare, info: TensorInfo, _start: int, *arrays: Array
+) -> Array:
+    wide: Any = _WIDER.get(info.dtype.name, np.float64)
+    result, total = spare.like(arrays[0]), math.fsum(weights)
+    with np.errstate(all="ignore"):
+        for _, out, first, *others in blocks(result, *arrays):
+            accumulated = first.astype(wide)
+            if weights[0] != 1:
+                accumulated *= weights[0]
+            for block, weight in zip(others, weights[1:], strict=True):
+                accumulated += block if weight == 1 else block.astype(wide) * weight
             accumulated /= total
-            blocks[0][:] = accumulated
-
-    map_blocks(fill, *part.arrays)
-    return Part(part.info, part.start, part.arrays[:1])
+            out[:] = accumulated
+    return result

@@ -1,12 +1,10 @@
 """Casting floating-point values, which may round but never overflow."""
 
-from functools import partial
-
 import numpy as np
 
 from tffs import errors
 from tffs.checkpoint.dtypes import Array, DType
-from tffs.checkpoint.tools.streaming import map_blocks
+from tffs.checkpoint.tools.streaming import blocks
 
 
 def cast(values: Array, dtype: DType) -> Array:
@@ -15,11 +13,12 @@ def cast(values: Array, dtype: DType) -> Array:
 
     result = np.empty(values.shape, dtype.dtype)
     largest = float(ml_dtypes.finfo(dtype.dtype).max)  # type: ignore[no-untyped-call]
-    map_blocks(partial(_cast_block, largest), values, result)
+    for _, block, out in blocks(values, result):
+        _cast_block(largest, block, out)
     return result
 
 
-def _cast_block(largest: float, _: int, values: Array, result: Array) -> None:
+def _cast_block(largest: float, values: Array, result: Array) -> None:
     if values.dtype.itemsize < 4:
         values = values.astype(np.float32)
     with np.errstate(all="ignore"):

@@ -12,7 +12,7 @@ from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools.names import Names, Patterns, choose
 from tffs.checkpoint.tools.opening import open_any
 from tffs.checkpoint.tools.statistics import position_in
-from tffs.checkpoint.tools.streaming import Progress, map_blocks, stream
+from tffs.checkpoint.tools.streaming import Progress, blocks, stream
 
 
 class Difference(NamedTuple):
@@ -81,10 +81,10 @@ def diff(
                 differences.append(difference(key, "dtype"))
         equal = 0
         found: list[_Mismatch] = []
-        with stream([first, second], comparable, progress) as parts:
+        compare = partial(_compare_part, rtol, atol)
+        with stream([first, second], comparable, progress, compare) as parts:
             for part in parts:
-                compare = partial(_compare_block, rtol, atol, part.start)
-                found += filter(None, map_blocks(compare, *part.arrays))
+                found += part.result
                 if part.is_last and found:
                     count, position, largest = _combined(found)
                     details = count, position_in(part.info.shape, position), largest
@@ -101,9 +101,22 @@ def _combined(found: list[_Mismatch]) -> _Mismatch:
     return _Mismatch(sum(one.differing for one in found), found[0].first, largest)
 
 
-def _compare_block(
-    rtol: float, atol: float, offset: int, start: int, a: Array, b: Array
-) -> _Mismatch | None:
+def _compare_part(
+    rtol: float, atol: float, _info: TensorInfo, start: int, a: Array, b: Array
+) -> list[_Mismatch]:
+    compared = (_compare_block(rtol, atol, start + at, *pair) for at, *pair in blocks(a, b))
+    return list(filter(None, compared))
+
+
+def _compare_block(rtol: float, atol: float, start: int, a: Array, b: Array) -> _Mismatch | None:
+    if a.dtype == b.dtype and a.dtype.char in "fd" and not rtol and not atol:
+        # The usual case needs no wider type, unless there are NaNs or infinities.
+        if not (count := int(np.count_nonzero(differs := a != b))):
+            return None
+        with np.errstate(all="ignore"):
+            delta = a - b
+        if math.isfinite(gap := float(np.abs(delta, out=delta).max())):
+            return _Mismatch(count, start + int(differs.argmax()), gap)
     gaps = None
     if a.dtype == object:
         differs = a != b
@@ -118,7 +131,7 @@ def _compare_block(
     if not (count := int(np.count_nonzero(differs))):
         return None
     largest = None if gaps is None else float((gaps * differs if rtol else gaps).max())
-    return _Mismatch(count, offset + start + int(differs.argmax()), largest)
+    return _Mismatch(count, start + int(differs.argmax()), largest)
 
 
 def _same_bits(a: Array, b: Array) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 
 from tffs import errors, transfer, uri
 from tffs.checkpoint import atomic, folder, paths, sources
-from tffs.checkpoint.bundle import BundleStore
 from tffs.checkpoint.bundle_data import BundleData
 from tffs.checkpoint.commit import MAX_SHARDS, Transaction
 from tffs.checkpoint.formats import messages, table
@@ -16,7 +15,7 @@ from tffs.checkpoint.formats.wire import bounds_of, encode_varints
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.state import STATE_FILE_NAME
 from tffs.checkpoint.tools import saving
-from tffs.checkpoint.tools.opening import StoreReader
+from tffs.checkpoint.tools.spans import SpanBundle, SpanReader
 from tffs.checkpoint.tools.streaming import Progress
 from tffs.ops import Bytes
 from tffs.parts import PartWriter
@@ -136,11 +135,11 @@ class _CopiedData(BundleData):
         return self.copies[shard]
 
 
-class _Bundle(BundleStore):
+class _Bundle(SpanBundle):
     """The source's index, which can be checked against, and rewritten for, copied data files."""
 
     def __init__(self, prefix: str) -> None:
-        super().__init__(prefix, True)
+        super().__init__(prefix)
         self.content = filesystem_for(prefix).read_file(self.url)
         self.check_current()
         entries = self._index.entries
@@ -172,7 +171,7 @@ class _Bundle(BundleStore):
 
 def _copy_bundle(source: str, prefix: str, meter: _Meter) -> None:
     bundle = _Bundle(paths.absolute(source))
-    with StoreReader(bundle, source) as reader:
+    with SpanReader(bundle, source) as reader:
         count = bundle.shard_count
         # TensorFlow's shards may be empty, and then no entry names them.
         usual = list(range(min(count, MAX_SHARDS)))

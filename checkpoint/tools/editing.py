@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import dtypes
-from tffs.checkpoint.dtypes import DType
+from tffs.checkpoint.dtypes import Array, DType
 from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import casting, saving
 from tffs.checkpoint.tools.graph_editing import GraphEditor
 from tffs.checkpoint.tools.names import Names, Patterns, as_list, compile_pattern, matches_nothing
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Part, Progress, stream
+from tffs.checkpoint.tools.streaming import Progress, stream
 
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -69,23 +69,21 @@ def edit(
             at_hand[OBJECT_GRAPH_KEY] = graph
         streamed = [key for key in after if key not in at_hand]
 
-        def converted(part: Part) -> Part:
-            if (dtype := casts.get(part.info.name)) is None:
-                return part
+        def converted(info: TensorInfo, _start: int, values: Array) -> Array:
             try:
-                return Part(part.info, part.start, [casting.cast(part.arrays[0], dtype)])
+                return casting.cast(values, casts[info.name]) if info.name in casts else values
             except errors.TffsError as error:
-                raise error.at(reader.prefix, part.info.name)
+                raise error.at(reader.prefix, info.name)
 
         notes = saving.notes_on_meta(reader)
         if casts:
             notes.append("TensorFlow restores a tensor only into a variable of the same dtype")
         if not dry_run:
-            with stream([reader], [before[key] for key in streamed], progress) as parts:
+            with stream([reader], [before[key] for key in streamed], progress, converted) as parts:
                 saving.write_checkpoint(
                     prefix,
                     {after[key].name: after[key] for key in streamed},
-                    map(converted, parts),
+                    parts,
                     at_hand=at_hand,
                     metadata=reader.metadata,
                     max_shard_size=max_shard_size,

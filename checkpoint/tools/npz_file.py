@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import shutil
+import struct
 import tempfile
 import threading
 import zipfile
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from fastcrc import crc32
 from numpy.lib import format as npy
 
 import tffs
@@ -19,8 +21,10 @@ from tffs import errors, uri
 from tffs.checkpoint import dtypes, paths
 from tffs.checkpoint.dtypes import Array, Shape
 from tffs.checkpoint.formats import identify
+from tffs.checkpoint.open_files import OpenFiles
 from tffs.checkpoint.store import Report, Request, TensorInfo
 from tffs.checkpoint.tools.foreign import ForeignStore, Note, unreadable
+from tffs.checkpoint.tools.spans import Span
 from tffs.checkpoint.tools.streaming import Part, chunks_of_next
 from tffs.checkpoint.transfers import bytes_of
 from tffs.checkpoint.values import as_tensor
@@ -32,6 +36,7 @@ NOTE_NAME = "__tffs__"
 _MEMBER_SUFFIX = ".npy"
 _MAX_IN_MEMORY = 32 << 20
 _STEP = 1 << 20
+_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends in the sizes of the name and the extras after it.
 _HEADER_READERS: dict[Any, Any] = {
     (1, 0): npy.read_array_header_1_0,
     (2, 0): npy.read_array_header_2_0,
@@ -62,7 +67,14 @@ def _unzipping(url: str, tensor: str | None = None) -> Iterator[None]:
         yield
     except errors.TffsError as error:
         raise error.at(url, tensor)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        EOFError,
+        ValueError,
+        RuntimeError,
+    ) as error:
         cause = f"not a valid .npz file, or a damaged one: {error}"
         raise errors.DataLossError(cause, url, tensor) from None
     except OSError as error:
@@ -72,13 +84,14 @@ def _unzipping(url: str, tensor: str | None = None) -> Iterator[None]:
 class NpzStore(ForeignStore):
     """A zip member's checksum covers all of it, and compressed ones cannot be entered midway.
 
-    So a large member is unpacked, and verified, into a temporary file before any of it is used.
+    So to read part of a large member, it is first unpacked, and verified, into a temporary file.
     """
 
     format = "npz"
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self._span_files = OpenFiles(filesystem_for(url))
         self._lock = threading.Lock()
         self._unpacked: tuple[_Member, IO[bytes]] | None = None
         self._file: Any = tffs.open(url, "rb")
@@ -99,7 +112,19 @@ class NpzStore(ForeignStore):
     def files(self) -> list[str]:
         return [self.url]
 
+    def span(self, name: str) -> Span | None:
+        entry, offset, _, is_fortran, dtype = self._tensors[name][1]
+        if entry.compress_type != zipfile.ZIP_STORED or is_fortran or not dtype.isnative:
+            return None
+        file = self._span_files.get(self.url)
+        with _unzipping(self.url, name):
+            head = file.read(entry.header_offset, _LOCAL_HEADER.size)
+            start = entry.header_offset + len(head) + sum(_LOCAL_HEADER.unpack(head))
+        initial = zlib.crc32(file.read(start, offset))
+        return Span(lambda: file, start + offset, entry.CRC, initial, crc32.iso_hdlc)
+
     def close(self) -> None:
+        self._span_files.close()
         self._discard_unpacked()
         self._file.close()
 

@@ -1,25 +1,15 @@
 """Opening a checkpoint, a safetensors file or an .npz file through one kind of reader."""
 
 from tffs import errors, uri
-from tffs.checkpoint import paths
+from tffs.checkpoint import paths, sources
 from tffs.checkpoint.reader import CheckpointReader
-from tffs.checkpoint.store import Store
+from tffs.checkpoint.tools.spans import SpanBundle, SpanReader
 
 SAFETENSORS_SUFFIX = ".safetensors"
 SHARD_INDEX_SUFFIX = ".index.json"
 NPZ_SUFFIX = ".npz"
 
 _MODEL_FILE = "model" + SAFETENSORS_SUFFIX  # What a Hugging Face model's folder holds.
-
-
-class StoreReader(CheckpointReader):
-    """A reader over a store that is open already."""
-
-    def __init__(self, store: Store, prefix: str) -> None:
-        self.prefix = prefix
-        self._store = store
-        self._is_closed = False
-        self._sliced = {}
 
 
 def is_safetensors(url: str) -> bool:
@@ -36,15 +26,18 @@ def open_any(path: uri.PathLike) -> CheckpointReader:
     if is_npz(url):
         from tffs.checkpoint.tools.npz_file import NpzStore
 
-        return StoreReader(NpzStore(paths.absolute(url)), url)
+        return SpanReader(NpzStore(paths.absolute(url)), url)
     if is_safetensors(url):
         return _open_safetensors(_safetensors_file(url) or url)
     try:
-        return CheckpointReader(url)
+        source = sources.resolve(url)
     except errors.NotFoundError:
         if model := _safetensors_file(uri.join(url, _MODEL_FILE)):
             return _open_safetensors(model)
         raise
+    if source.v1_files:
+        return CheckpointReader(source.v1_files[0])
+    return SpanReader(SpanBundle(paths.absolute(source.prefix)), source.prefix)
 
 
 def _name(url: str) -> str:
@@ -60,4 +53,4 @@ def _open_safetensors(url: str) -> CheckpointReader:
     from tffs.checkpoint.tools.safetensors_file import SafetensorsStore
 
     is_sharded = _name(url).endswith(SHARD_INDEX_SUFFIX)
-    return StoreReader(SafetensorsStore(paths.absolute(url), is_sharded), url)
+    return SpanReader(SafetensorsStore(paths.absolute(url), is_sharded), url)

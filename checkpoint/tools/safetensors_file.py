@@ -26,6 +26,7 @@ from tffs.checkpoint.open_files import OpenFiles
 from tffs.checkpoint.store import Report, Request, TensorInfo, read_range
 from tffs.checkpoint.tools.foreign import ForeignStore, Note, unreadable
 from tffs.checkpoint.tools.opening import SAFETENSORS_SUFFIX, SHARD_INDEX_SUFFIX
+from tffs.checkpoint.tools.spans import Span
 from tffs.checkpoint.tools.streaming import Part, chunks_of_next
 from tffs.checkpoint.transfers import Scratch, Transfer, bytes_of
 from tffs.files import RandomAccessFile
@@ -150,6 +151,10 @@ class SafetensorsStore(ForeignStore):
 
     def files(self) -> list[str]:
         return list(self._urls)
+
+    def span(self, name: str) -> Span:
+        url, start, _ = self._tensors[name][1]
+        return Span(partial(self._files.get, url), start)
 
     def close(self) -> None:
         self._files.close()

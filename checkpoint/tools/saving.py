@@ -1,11 +1,13 @@
 """Saving streamed tensors as a V2 checkpoint, and guarding what is at the destination."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import paths
 from tffs.checkpoint.commit import _create_durably
+from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import opening
@@ -93,6 +95,7 @@ class _Streamed(Mapping[str, Any]):
         self._infos = infos
         self._parts = parts
         self._at_hand = at_hand
+        self._is_consuming = False
 
     def __len__(self) -> int:
         return len(self._infos) + len(self._at_hand)
@@ -104,4 +107,14 @@ class _Streamed(Mapping[str, Any]):
         if name in self._at_hand:
             return self._at_hand[name]
         _, dtype, shape, nbytes, _ = self._infos[name]
-        return Chunked(dtype, shape, chunks_of_next(self._parts), nbytes or None)
+        chunks = self._chunks()
+        if self._is_consuming and dtype.size and not dtype.is_quantized:
+            first = next(chunks)
+            if first.shape == shape:  # The writer takes a plain array much faster.
+                return first
+            chunks = chain([first], chunks)
+        return Chunked(dtype, shape, chunks, nbytes or None)
+
+    def _chunks(self) -> Iterator[Array]:
+        self._is_consuming = True
+        yield from chunks_of_next(self._parts)

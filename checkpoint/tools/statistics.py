@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from tffs.checkpoint.dtypes import Array, Shape
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools.names import Names, Patterns
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Progress, map_blocks, stream
+from tffs.checkpoint.tools.streaming import Progress, blocks, stream
 
 MAX_BINS = 16
 _MIN_EXPONENT = -1000  # Its inverse power is still a float.
@@ -127,19 +126,21 @@ def _exponent_for(low: float, high: float) -> int:
     return exponent
 
 
-def _tally_block(offset: int, start: int, values: Array) -> _Tally:
+def _tally_part(_info: TensorInfo, start: int, values: Array) -> list[_Tally]:
+    return [_tally_block(start + at, block) for at, block in blocks(values)]
+
+
+def _tally_block(start: int, values: Array) -> _Tally:
     if values.dtype.kind == "c":
         is_nan = np.isnan(values)
         values = np.where(is_nan, np.nan, np.abs(values.astype(np.complex128)))
-    elif values.dtype.kind == "b" or values.dtype.name.startswith(("int", "uint")):
-        values = values if values.dtype.kind in "iu" else values.astype(np.int8)
-    elif values.dtype.itemsize < 4:
-        values = values.astype(np.float32)
+    elif values.dtype.itemsize < 4 and values.dtype.kind not in "iu":
+        values = values.astype(np.float32 if "float" in values.dtype.name else np.int8)
     tally = _Tally(zeros=int(np.count_nonzero(values == 0)))
     low, high = values.min().item(), values.max().item()
     if not (math.isfinite(low) and math.isfinite(high)):
         is_finite = np.isfinite(values)
-        tally.first_non_finite = offset + start + int(is_finite.argmin())
+        tally.first_non_finite = start + int(is_finite.argmin())
         tally.nans = int(np.count_nonzero(np.isnan(values)))
         values = values[is_finite]
         tally.infs = is_finite.size - values.size - tally.nans
@@ -175,9 +176,9 @@ def stats(
         infos = map(reader.info, names.chosen(select, exclude))
         numeric = [info for info in infos if info.dtype.name not in ("string", "variant")]
         tally = _Tally()
-        with stream([reader], numeric, progress) as parts:
+        with stream([reader], numeric, progress, _tally_part) as parts:
             for part in parts:
-                for block in map_blocks(partial(_tally_block, part.start), *part.arrays):
+                for block in part.result:
                     tally.add(block)
                 if part.is_last:
                     key = part.info.name

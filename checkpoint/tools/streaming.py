@@ -1,42 +1,62 @@
-"""Reading tensors in order and in bounded memory, a batch ahead of the work on them."""
+"""Working through tensors in parts, in order, in bounded memory and on every core.
+
+A thread reads a part into a reused buffer, and works on it while it is in the CPU's cache. A large
+tensor is verified with its last part, so nothing may be published before the stream has ended.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from tffs import parallel
+import numpy as np
+
+from tffs import errors, parallel
 from tffs.checkpoint import boxes
 from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.reader import CheckpointReader
-from tffs.checkpoint.store import TensorInfo
+from tffs.checkpoint.store import TensorInfo, read_exactly
+from tffs.checkpoint.tools.spans import Span, span_of
+from tffs.checkpoint.transfers import bytes_of
 from tffs.registry import filesystem_for
 
 Progress = Callable[[int, int], object]
 """Told the bytes done and the bytes in all."""
+Work = Callable[..., Any]
+"""Takes a `TensorInfo`, the count of elements before the part, and an array from each reader."""
 
 BLOCK_LENGTH = 1 << 17
 """Elements to compute on at once: few enough that the temporaries stay in the CPU's cache."""
 
-_LOCAL_BATCH_SIZE = 16 << 20
-_REMOTE_BATCH_SIZE = 32 << 20
+_MEMORY_BUDGET = 48 << 20
+_LOCAL_PART_SIZE = 2 << 20
+_MAX_LOCAL_THREADS = 8
 _TENSOR_OVERHEAD = 512
-_Result = TypeVar("_Result")
 
 
 class Part(NamedTuple):
-    """A whole tensor, or its next elements in C order."""
+    """What the work gave for a whole tensor, or for its next elements in C order."""
 
     info: TensorInfo
-    start: int
-    """The elements that came before."""
-    arrays: Sequence[Array]
-    """One from each reader, of the tensor's rank."""
+    is_last: bool
+    result: Any
+    """If it is an array that was read, it is valid only until the next part is taken."""
 
-    @property
-    def is_last(self) -> bool:
-        return self.start + self.arrays[0].size == self.info.size
+
+class _Job(NamedTuple):
+    size: int
+    """Bytes from each reader."""
+    read: Callable[[], Any]
+    """Runs on any thread, ahead of its turn."""
+    finish: Callable[[Any], Iterator[Part]]
+    """Runs in turn, on what `read` returned."""
+
+
+def unchanged(_info: TensorInfo, _start: int, values: Array) -> Array:
+    return values
 
 
 @contextlib.contextmanager
@@ -44,78 +64,167 @@ def stream(
     readers: Sequence[CheckpointReader],
     infos: Sequence[TensorInfo],
     progress: Progress | None = None,
+    work: Work = unchanged,
 ) -> Iterator[Iterator[Part]]:
-    """The same verified parts from each reader. No read starts before the first part is wanted."""
+    """The parts of these tensors. No read starts before the first part is wanted."""
+    plan = _Plan(readers, work)
+    pool = ThreadPoolExecutor(plan.threads, "tffs-stream")
 
     def parts() -> Iterator[Part]:
-        done, total = 0, sum(info.nbytes for info in infos)
-        reads = _plan(readers, infos)
-        ahead = next(map(pool.submit, reads), None)
-        while ahead:
-            batch = ahead.result()
-            ahead = next(map(pool.submit, reads), None)
-            batch.reverse()
-            while batch:
-                info, _, arrays = batch[-1]
-                done += arrays[0].size * info.dtype.size or info.nbytes
-                del arrays
-                yield batch.pop()
+        done, total, in_flight = 0, sum(info.nbytes for info in infos), 0
+        jobs = plan.jobs(infos)
+        pending: deque[tuple[_Job, Future[Any]]] = deque()
+        while True:
+            while len(pending) < plan.window and in_flight < plan.budget:
+                if (job := next(jobs, None)) is None:
+                    break
+                pending.append((job, pool.submit(job.read)))
+                in_flight += job.size
+            if not pending:
+                return
+            job = pending[0][0]
+            yield from job.finish(pending.popleft()[1].result())
+            in_flight -= job.size
+            done += job.size
             if progress:
                 progress(done, total)
 
-    with ThreadPoolExecutor(1, "tffs-read-ahead") as pool:
+    try:
         yield parts()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def map_blocks(work: Callable[..., _Result], *arrays: Array) -> list[_Result]:
-    """`work(start, *blocks)` for each run of elements of equally shaped arrays, on every core."""
+def blocks(*arrays: Array) -> Iterator[tuple[Any, ...]]:
+    """Each short run of equally shaped, contiguous arrays: its start, and a flat view of each."""
     flat = [array.reshape(-1) for array in arrays]
-    starts = range(0, arrays[0].size, BLOCK_LENGTH)
-    if len(starts) == 1:
-        return [work(0, *flat)]
-    results: dict[int, _Result] = {}
-
-    def run(start: int) -> None:
-        results[start] = work(start, *(array[start : start + BLOCK_LENGTH] for array in flat))
-
-    parallel.run([partial(run, start) for start in starts], parallel.cpu_count())
-    return [results[start] for start in starts]
-
-
-def _plan(
-    readers: Sequence[CheckpointReader], infos: Iterable[TensorInfo]
-) -> Iterator[Callable[[], list[Part]]]:
-    def read_whole(group: list[TensorInfo]) -> list[Part]:
-        loaded = [reader.get_tensors([info.name for info in group]) for reader in readers]
-        return [Part(info, 0, [tensors[info.name] for tensors in loaded]) for info in group]
-
-    def read_box(info: TensorInfo, start: int, box: boxes.Box) -> list[Part]:
-        return [Part(info, start, [reader.get_slice(info.name)[box.slices] for reader in readers])]
-
-    is_remote = any(filesystem_for(reader.prefix).capabilities.remote for reader in readers)
-    limit = (_REMOTE_BATCH_SIZE if is_remote else _LOCAL_BATCH_SIZE) // min(len(readers), 2)
-    limit = min(limit, _REMOTE_BATCH_SIZE // len(readers))
-    group: list[TensorInfo] = []
-    filled = 0
-    for info in infos:
-        if group and filled + info.nbytes > limit:
-            yield partial(read_whole, group)
-            group, filled = [], 0
-        if info.nbytes > limit and info.dtype.size:
-            start = 0
-            for box in boxes.split(boxes.whole(info.shape), info.dtype.size, limit):
-                yield partial(read_box, info, start, box)
-                start += box.volume
-        else:
-            group.append(info)
-            filled += info.nbytes + _TENSOR_OVERHEAD
-    if group:
-        yield partial(read_whole, group)
+    for start in range(0, arrays[0].size, BLOCK_LENGTH):
+        yield start, *(array[start : start + BLOCK_LENGTH] for array in flat)
 
 
 def chunks_of_next(parts: Iterator[Part]) -> Iterator[Array]:
     """The chunks of the tensor whose turn it is."""
     for part in parts:
-        yield part.arrays[0]
+        yield part.result
         if part.is_last:
             return
+
+
+class _Plan:
+    def __init__(self, readers: Sequence[CheckpointReader], work: Work) -> None:
+        self._readers = readers
+        self._work = work
+        capabilities = [filesystem_for(reader.prefix).capabilities for reader in readers]
+        requests = max((one.concurrency for one in capabilities if one.remote), default=0)
+        self.threads = requests or min(parallel.cpu_count(), _MAX_LOCAL_THREADS)
+        self.window = requests or 2 * self.threads + 1
+        self.budget = _MEMORY_BUDGET // len(readers)
+        self._part_size = self.budget // self.window
+        if not requests:
+            self._part_size = min(self._part_size, _LOCAL_PART_SIZE)
+        self._spare: list[Array] = []
+        self._slicing = threading.Lock()
+
+    def jobs(self, infos: Sequence[TensorInfo]) -> Iterator[_Job]:
+        group: list[TensorInfo] = []
+        filled = 0
+        for info in infos:
+            is_large = info.dtype.size and info.nbytes > self._part_size // 4
+            if group and (is_large or filled + info.nbytes > self._part_size):
+                yield self._small(group)
+                group, filled = [], 0
+            if is_large:
+                yield from self._large(info)
+            else:
+                group.append(info)
+                filled += info.nbytes + _TENSOR_OVERHEAD
+        if group:
+            yield self._small(group)
+
+    def _small(self, group: list[TensorInfo]) -> _Job:
+        """Work on small arrays holds the GIL, so it gains nothing from other threads."""
+
+        def read() -> list[dict[str, Array]]:
+            return [reader.get_tensors([info.name for info in group]) for reader in self._readers]
+
+        def finish(loaded: list[dict[str, Array]]) -> Iterator[Part]:
+            for info in group:
+                yield Part(info, True, self._work(info, 0, *[one[info.name] for one in loaded]))
+
+        return _Job(sum(info.nbytes for info in group), read, finish)
+
+    def _large(self, info: TensorInfo) -> Iterator[_Job]:
+        sources = [_Source(reader, info.name) for reader in self._readers]
+        is_direct = all(source.span for source in sources)
+        size = self._part_size if is_direct else self.budget // 3
+
+        def read(box: boxes.Box, start: int) -> tuple[list[Array], list[Array], Any]:
+            buffers, arrays = [], []
+            for source in sources:
+                if source.span:
+                    buffers.append(self._buffer(size))
+                    arrays.append(source.read_span(box, start, buffers[-1]))
+                elif box.shape == info.shape:
+                    arrays.append(source.reader.get_tensors(info.name)[info.name])
+                else:
+                    with self._slicing:  # Or each thread would run a piece through its checksum.
+                        arrays.append(source.reader.get_slice(info.name)[box.slices])
+            return buffers, arrays, self._work(info, start, *arrays)
+
+        def finish(is_last: bool, outcome: tuple[list[Array], list[Array], Any]) -> Iterator[Part]:
+            buffers, arrays, result = outcome
+            for source, array in zip(sources, arrays, strict=True):
+                source.check(array, is_last)
+            yield Part(info, is_last, result)
+            if is_direct:
+                self._spare += buffers
+
+        start, width = 0, info.dtype.size
+        strides = boxes.c_strides(info.shape, width)
+        for box, nbytes in boxes.windows(boxes.whole(info.shape), strides, width, size):
+            is_last = start + box.volume == info.size
+            yield _Job(nbytes, partial(read, box, start), partial(finish, is_last))
+            start += box.volume
+
+    def _buffer(self, size: int) -> Array:
+        with contextlib.suppress(IndexError):
+            if size == self._part_size:
+                return self._spare.pop()
+        return np.empty(size, np.uint8)
+
+
+class _Source:
+    """One large tensor in one reader."""
+
+    def __init__(self, reader: CheckpointReader, name: str) -> None:
+        self.reader = reader
+        self.span: Span | None = span_of(reader, name)
+        self._info = reader.info(name)
+        self._running = self.span.initial if self.span else 0
+
+    def read_span(self, box: boxes.Box, start: int, buffer: Array) -> Array:
+        assert self.span is not None
+        dtype = self._info.dtype
+        data = buffer[: box.volume * dtype.size]
+        try:
+            read_exactly(self.span.file(), self.span.offset + start * dtype.size, data.data)
+        except (errors.ReplacedError, errors.NotFoundError) as error:
+            raise self._diagnosed(error)
+        except errors.TffsError as error:
+            raise error.at(tensor=self._info.name)
+        return data.view(dtype.dtype).reshape(box.shape)
+
+    def check(self, values: Array, is_last: bool) -> None:
+        if self.span and self.span.checksum is not None:
+            self._running = self.span.update(bytes_of(values), self._running)
+            if is_last and self._running != self.span.checksum:
+                cause = "checksum mismatch, but not on a second reading; try again"
+                raise self._diagnosed(errors.DataLossError(cause, self.span.file().url))
+
+    def _diagnosed(self, error: errors.TffsError) -> errors.TffsError:
+        """The reader can tell damage from an overwrite, and say where it is."""
+        try:
+            deque(self.reader.iter_chunks(self._info.name, _LOCAL_PART_SIZE), maxlen=0)
+        except errors.TffsError as exact:
+            return exact
+        return error.at(tensor=self._info.name)

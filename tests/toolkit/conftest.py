@@ -8,10 +8,10 @@ from tffs.checkpoint.tools import streaming
 
 
 @pytest.fixture(autouse=True)
-def small_batches(monkeypatch, tmp_path):
-    """Makes small tensors span several batches and blocks, and works in an empty folder."""
-    monkeypatch.setattr(streaming, "_LOCAL_BATCH_SIZE", 16 << 10)
-    monkeypatch.setattr(streaming, "_REMOTE_BATCH_SIZE", 64 << 10)
+def small_parts(monkeypatch, tmp_path):
+    """Makes small tensors span several parts and blocks, and works in an empty folder."""
+    monkeypatch.setattr(streaming, "_LOCAL_PART_SIZE", 16 << 10)
+    monkeypatch.setattr(streaming, "_MEMORY_BUDGET", 192 << 10)
     monkeypatch.setattr(streaming, "BLOCK_LENGTH", 1000)
     monkeypatch.chdir(tmp_path)
 
