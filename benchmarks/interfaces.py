@@ -68,6 +68,7 @@ class Bucket(Place):
 def jobs(tensors: workloads.Tensors) -> dict[str, tuple[Script, Script, tuple[str, ...]]]:
     """Our call, their script, and the files that the script reads."""
     whole = tuple(pattern.format("ckpt-1") for pattern in FILES)
+    run = ("checkpoint", *whole)
     name, first = next(iter(tensors.items()))
     out, rows = np.empty_like(first), len(first) // 4
     variables = tf.train.Checkpoint(**{key: tf.Variable(array) for key, array in tensors.items()})
@@ -102,7 +103,7 @@ def jobs(tensors: workloads.Tensors) -> dict[str, tuple[Script, Script, tuple[st
         "manager.restore": (
             lambda a, b: checkpoint.CheckpointManager(folder(a)).restore(),
             lambda a, b: restore(tf.train.latest_checkpoint(folder(a)), b),
-            ("checkpoint", *whole),
+            run,
         ),
         "verify": (lambda a, b: checkpoint.verify(a), restore, whole),
         "latest_checkpoint": (
@@ -111,35 +112,39 @@ def jobs(tensors: workloads.Tensors) -> dict[str, tuple[Script, Script, tuple[st
             ("checkpoint",),
         ),
         "list_variables": (
-            lambda a, b: checkpoint.list_variables(a),
-            lambda a, b: tf.train.list_variables(a),
-            whole[:1],
+            lambda a, b: checkpoint.list_variables(folder(a)),
+            lambda a, b: tf.train.list_variables(folder(a)),
+            run[:2],
         ),
         "load_variable": (
-            lambda a, b: checkpoint.load_variable(a, name),
-            lambda a, b: tf.train.load_variable(a, name),
-            whole,
+            lambda a, b: checkpoint.load_variable(folder(a), name),
+            lambda a, b: tf.train.load_variable(folder(a), name),
+            run,
         ),
         "read_into": (
-            lambda a, b: checkpoint.load_checkpoint(a).read_into(name, out),
-            lambda a, b: np.copyto(out, tf.train.load_variable(a, name)),
-            whole,
+            lambda a, b: checkpoint.load_checkpoint(folder(a)).read_into(name, out),
+            lambda a, b: np.copyto(out, tf.train.load_variable(folder(a), name)),
+            run,
         ),
         "get_slice": (
             lambda a, b: checkpoint.load_checkpoint(a).get_slice(name)[:rows],
             lambda a, b: peers.restore_v2(a, {name: first}, spec)(),
             whole,
         ),
-        "stats": (lambda a, b: checkpoint.stats(a), lambda a, b: toolkit.script_stats(a), whole),
+        "stats": (
+            lambda a, b: checkpoint.stats(folder(a)),
+            lambda a, b: toolkit.script_stats(folder(a)),
+            run,
+        ),
         "diff": (
-            lambda a, b: checkpoint.diff(a, a),
-            lambda a, b: toolkit.script_diff(a, a),
-            whole * 2,
+            lambda a, b: checkpoint.diff(folder(a), folder(a)),
+            lambda a, b: toolkit.script_diff(folder(a), folder(a)),
+            run * 2,
         ),
         "edit": (
-            lambda a, b: checkpoint.edit(a, b, rename={"w": "v"}),
-            lambda a, b: save(b, {f"v{key}": x for key, x in toolkit.read_all(a).items()}),
-            whole,
+            lambda a, b: checkpoint.edit(folder(a), b, rename={"w": "v"}),
+            lambda a, b: save(b, {f"v{key}": x for key, x in toolkit.read_all(folder(a)).items()}),
+            run,
         ),
         "copy": (checkpoint.copy, their_copy, whole),
     }

@@ -36,10 +36,11 @@ def chart(rows: list[Row]) -> str:
     ]
     for number, (label, row) in enumerate(bars):
         y, width = top + number * pitch, row.ratio * scale
+        caption = f"{row.ratio:.1f}x {row.peer}"
         parts += [
             f'<text x="{left - 10}" y="{y + 15}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{left}" y="{y}" width="{width:.0f}" height="20" fill="#2f6fb3"/>',
-            f'<text x="{left + width + 8:.0f}" y="{y + 15}">{row.ratio:.1f}x {escape(row.peer)}</text>',
+            f'<text x="{left + width + 8:.0f}" y="{y + 15}">{escape(caption)}</text>',
         ]
     level = f"{left + scale:.0f}"
     parts += [

@@ -57,14 +57,15 @@ class TensorWriter:
         keys, add_small, number_of = self._keys, self.data.add_small, _NUMBERS_BY_NUMPY_DTYPE.get
         for name, value in tensors:
             try:
-                if type(value) is np.ndarray and (number := number_of(value.dtype)):
-                    key = self._new_key(name)
-                    self.is_broken = True
-                    is_added = add_small(key, number, value)
-                    self.is_broken = False
-                    if is_added:
-                        keys.add(key)
-                        continue
+                number = type(value) is np.ndarray and number_of(value.dtype)
+                if number and (key := _key_of(name)) not in keys:
+                    try:
+                        if add_small(key, number, value):
+                            keys.add(key)
+                            continue
+                    except BaseException:
+                        self.is_broken = True
+                        raise
                 self.add(name, value)
             except errors.TffsError as error:
                 raise error.at(tensor=str(name))
