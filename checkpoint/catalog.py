@@ -68,13 +68,11 @@ def split_name(name: str) -> tuple[str, int] | tuple[None, None]:
 
 def scan(directory: str) -> dict[str, bool]:
     """As `scan_dir`, but a folder that is yet to be made is empty. A missing bucket is not."""
-    fs = filesystem_for(directory)
     try:
-        return fs.scan_dir(directory)
+        return filesystem_for(directory).scan_dir(directory)
+    except errors.MissingBucketError:
+        raise
     except errors.NotFoundError:
-        scheme, host, _ = uri.parse(directory)
-        if fs.capabilities.remote and fs.supports("put_if_version"):  # An object store.
-            fs.stat(f"{scheme}://{host}")
         return {}
 
 
