@@ -62,6 +62,9 @@ def diff(
         sides = [Names.as_far_as_readable(first), Names.as_far_as_readable(second)]
         keys_a, keys_b = choose(sides, select, exclude)
         in_a, in_b = {k: first.info(k) for k in keys_a}, {k: second.info(k) for k in keys_b}
+        counterparts = _counterparts(sides, keys_a, keys_b)
+        for key, counterpart in counterparts.items():
+            in_b[key] = in_b.pop(counterpart)
         readable = sides[1].readable | sides[0].readable
 
         def difference(key: str, kind: str, *details: object) -> Difference:
@@ -76,13 +79,13 @@ def diff(
             elif one.shape != other.shape:
                 differences.append(difference(key, "shape"))
             elif one.dtype is other.dtype or (ignore_dtype and one.dtype.size and other.dtype.size):
-                comparable.append(max(one, other, key=lambda info: info.nbytes))
+                comparable.append(max(one, other, key=lambda info: info.nbytes)._replace(name=key))
             else:
                 differences.append(difference(key, "dtype"))
         equal = 0
         found: list[_Mismatch] = []
         compare = partial(_compare_part, rtol, atol)
-        with stream([first, second], comparable, progress, compare) as parts:
+        with stream([first, second], comparable, progress, compare, [{}, counterparts]) as parts:
             for part in parts:
                 found += part.result
                 if part.is_last and found:
@@ -93,6 +96,16 @@ def diff(
                 elif part.is_last:
                     equal += 1
     return Comparison(sorted(differences, key=lambda one: one.name), equal)
+
+
+def _counterparts(sides: list[Names], keys_a: list[str], keys_b: list[str]) -> dict[str, str]:
+    """Keras 3 gives a weight another key when it is saved with an optimizer."""
+    only_a, only_b = set(keys_a).difference(sides[1].keys), set(keys_b).difference(sides[0].keys)
+    if not only_a or not only_b:
+        return {}
+    by_place = {sides[1].model_keys.get(key, key): key for key in only_b}
+    places = {sides[0].model_keys.get(key, key): key for key in only_a}
+    return {key: by_place[place] for place, key in places.items() if place in by_place}
 
 
 def _combined(found: list[_Mismatch]) -> _Mismatch:

@@ -1,7 +1,7 @@
 """Listing a checkpoint: its tensors, their readable names, and where the bytes are."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools.names import Names, Patterns
 from tffs.checkpoint.tools.opening import open_any
+from tffs.checkpoint.tools.spans import infos_of
 
 
 class Totals(NamedTuple):
@@ -67,7 +68,7 @@ class Description:
 
 
 def _total(infos: Sequence[TensorInfo]) -> Totals:
-    shapes: Iterable[tuple[int, ...]] = (info.shape for info in infos)
+    shapes = (info.shape for info in infos)
     return Totals(len(infos), sum(map(math.prod, shapes)), sum(info.nbytes for info in infos))
 
 
@@ -75,6 +76,9 @@ def describe(path: uri.PathLike, *, select: Patterns = (), exclude: Patterns = (
     """Reads only the list of tensors, and the object graph if there is one."""
     with open_any(path) as reader:
         names = Names.as_far_as_readable(reader)
-        infos = list(map(reader.info, names.chosen(select, exclude)))
+        infos = infos_of(reader)
+        if select or exclude:
+            chosen = set(names.chosen(select, exclude))
+            infos = [info for info in infos if info.name in chosen]
         about = uri.redact(reader.prefix), reader.format, reader.metadata
         return Description(*about, infos, names.readable, names.optimizer_keys)

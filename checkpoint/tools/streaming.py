@@ -7,9 +7,10 @@ tensor is verified with its last part, so nothing may be published before the st
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,9 +66,13 @@ def stream(
     infos: Sequence[TensorInfo],
     progress: Progress | None = None,
     work: Work = unchanged,
+    keys: Sequence[Mapping[str, str]] = (),
 ) -> Iterator[Iterator[Part]]:
-    """The parts of these tensors. No read starts before the first part is wanted."""
-    plan = _Plan(readers, work)
+    """The parts of these tensors. No read starts before the first part is wanted.
+
+    `keys` has, for each reader, its key for any tensor that it stores under another.
+    """
+    plan = _Plan(readers, keys or [{}] * len(readers), work)
     pool = ThreadPoolExecutor(plan.threads, "tffs-stream")
 
     def parts() -> Iterator[Part]:
@@ -111,8 +116,10 @@ def chunks_of_next(parts: Iterator[Part]) -> Iterator[Array]:
 
 
 class _Plan:
-    def __init__(self, readers: Sequence[CheckpointReader], work: Work) -> None:
-        self._readers = readers
+    def __init__(
+        self, readers: Sequence[CheckpointReader], keys: Sequence[Mapping[str, str]], work: Work
+    ) -> None:
+        self._readers = list(zip(readers, keys, strict=True))
         self._work = work
         capabilities = [filesystem_for(reader.prefix).capabilities for reader in readers]
         requests = max((one.concurrency for one in capabilities if one.remote), default=0)
@@ -144,17 +151,23 @@ class _Plan:
     def _small(self, group: list[TensorInfo]) -> _Job:
         """Work on small arrays holds the GIL, so it gains nothing from other threads."""
 
-        def read() -> list[dict[str, Array]]:
-            return [reader.get_tensors([info.name for info in group]) for reader in self._readers]
+        def read_from(reader: CheckpointReader, keys: Mapping[str, str]) -> list[Array]:
+            wanted = [keys.get(info.name, info.name) for info in group]
+            return list(map(reader.get_tensors(wanted).__getitem__, wanted))
 
-        def finish(loaded: list[dict[str, Array]]) -> Iterator[Part]:
-            for info in group:
-                yield Part(info, True, self._work(info, 0, *[one[info.name] for one in loaded]))
+        def read() -> list[list[Array]]:
+            return list(starmap(read_from, self._readers))
+
+        def finish(loaded: list[list[Array]]) -> Iterator[Part]:
+            for info, *arrays in zip(group, *loaded, strict=True):
+                yield Part(info, True, self._work(info, 0, *arrays))
 
         return _Job(sum(info.nbytes for info in group), read, finish)
 
     def _large(self, info: TensorInfo) -> Iterator[_Job]:
-        sources = [_Source(reader, info.name) for reader in self._readers]
+        sources = [
+            _Source(reader, keys.get(info.name, info.name)) for reader, keys in self._readers
+        ]
         is_direct = all(source.span for source in sources)
         size = self._part_size if is_direct else self.budget // 3
 
@@ -165,10 +178,10 @@ class _Plan:
                     buffers.append(self._buffer(size))
                     arrays.append(source.read_span(box, start, buffers[-1]))
                 elif box.shape == info.shape:
-                    arrays.append(source.reader.get_tensors(info.name)[info.name])
+                    arrays.append(source.reader.get_tensors(source.name)[source.name])
                 else:
                     with self._slicing:  # Or each thread would run a piece through its checksum.
-                        arrays.append(source.reader.get_slice(info.name)[box.slices])
+                        arrays.append(source.reader.get_slice(source.name)[box.slices])
             return buffers, arrays, self._work(info, start, *arrays)
 
         def finish(is_last: bool, outcome: tuple[list[Array], list[Array], Any]) -> Iterator[Part]:
@@ -198,20 +211,21 @@ class _Source:
 
     def __init__(self, reader: CheckpointReader, name: str) -> None:
         self.reader = reader
+        self.name = name
         self.span: Span | None = span_of(reader, name)
-        self._info = reader.info(name)
+        self._dtype = reader.info(name).dtype
         self._running = self.span.initial if self.span else 0
 
     def read_span(self, box: boxes.Box, start: int, buffer: Array) -> Array:
         assert self.span is not None
-        dtype = self._info.dtype
+        dtype = self._dtype
         data = buffer[: box.volume * dtype.size]
         try:
             read_exactly(self.span.file(), self.span.offset + start * dtype.size, data.data)
         except (errors.ReplacedError, errors.NotFoundError) as error:
             raise self._diagnosed(error)
         except errors.TffsError as error:
-            raise error.at(tensor=self._info.name)
+            raise error.at(tensor=self.name)
         return data.view(dtype.dtype).reshape(box.shape)
 
     def check(self, values: Array, is_last: bool) -> None:
@@ -224,7 +238,7 @@ class _Source:
     def _diagnosed(self, error: errors.TffsError) -> errors.TffsError:
         """The reader can tell damage from an overwrite, and say where it is."""
         try:
-            deque(self.reader.iter_chunks(self._info.name, _LOCAL_PART_SIZE), maxlen=0)
+            deque(self.reader.iter_chunks(self.name, _LOCAL_PART_SIZE), maxlen=0)
         except errors.TffsError as exact:
             return exact
-        return error.at(tensor=self._info.name)
+        return error.at(tensor=self.name)

@@ -3,7 +3,6 @@
 Without a file it downloads GPT-2, which needs huggingface_hub. It is no part of `make test`.
 """
 
-import filecmp
 import sys
 import tempfile
 
@@ -39,8 +38,7 @@ def main() -> None:
         run("convert", f"{folder}/hub", f"{folder}/back.safetensors")
         assert_identical(load_file(f"{folder}/back.safetensors"), weights)
         run("diff", source, f"{folder}/back.safetensors")
-        is_same_file = filecmp.cmp(source, f"{folder}/back.safetensors", shallow=False)
-    print(f"All {len(weights)} tensors came back bit for bit. Identical file: {is_same_file}")
+    print(f"All {len(weights)} tensors came back bit for bit")
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def test_dry_run_and_force(saved):
     before = contents(".")
     [change] = report("edit", saved, "out", "--drop", "step", "--dry-run")["changes"]
     assert change == {"before": {"name": "step", "dtype": "int64", "shape": []}, "after": None}
-    assert "key count" in run("edit", saved, "out", "--rename", "step", "count", "-n").stdout
+    assert "to count" in run("edit", saved, "out", "--rename", "step", "count", "-n").stdout
     assert "--force" in error("edit", saved, saved, "--drop", "step")
     assert "exact prefix" in error("edit", "run", "--in-place", "--drop", "step")
     assert "tffs convert" in error("edit", saved, "out.safetensors")

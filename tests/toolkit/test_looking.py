@@ -7,9 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.toolkit.helpers import GRAPH, error, flip_byte, noise, report, run, tf_load
+from tests.toolkit.helpers import GRAPH, error, flip_byte, keras_model, noise, report, run, tf_load
 from tffs import checkpoint
-from tffs.checkpoint.tools import previewing
+from tffs.checkpoint.tools import previewing, streaming
+from tffs.files import RandomAccessFile
 
 
 def names(*arguments):
@@ -118,6 +119,33 @@ def test_verify_reports_every_fault():
     assert "no checkpoint here" in error("verify", "missing")
 
 
+@pytest.mark.parametrize("file", ["m.data-00000-of-00001", "m.npz"])
+@pytest.mark.parametrize("harm", ["flip", "cut"])
+def test_damage_early_in_a_streamed_tensor_is_found(file, harm):
+    checkpoint.save("m", {"w": noise(300, 70)})
+    run("convert", "m", "m.npz")
+    flip_byte(file, 500) if harm == "flip" else os.truncate(file, 50_000)
+    message = error("stats", file)
+    assert file in message and ("tensor 'w'" in message or (file, harm) == ("m.npz", "cut"))
+
+
+def test_a_large_tensor_of_tensorflows_is_downloaded_once(tf, s3_url, monkeypatch):
+    tf.raw_ops.SaveV2(
+        prefix="m", tensor_names=["w"], shape_and_slices=[""], tensors=[noise(1 << 20)]
+    )
+    run("cp", "m", f"{s3_url}/m")
+    fetch, counts = RandomAccessFile._fetch, []
+
+    def counting(*arguments):
+        counts.append(count := fetch(*arguments))
+        return count
+
+    monkeypatch.setattr(RandomAccessFile, "_fetch", counting)
+    monkeypatch.setattr(streaming, "_MEMORY_BUDGET", 3 << 20)
+    run("stats", f"{s3_url}/m")
+    assert 4 << 20 <= sum(counts) < (4 << 20) + 10_000
+
+
 def test_demo():
     assert "5 tensors, equal to those that were saved" in run("demo").stdout
 
@@ -186,6 +214,14 @@ def test_diff_ignores_format_and_slicing(tf, s3_url):
         for at in (0, 35):
             writer.add_slice("w", values[:, at : at + 35], full_shape=(300, 70), start=(0, at))
     assert report("diff", "v1", f"{s3_url}/m") == {"ok": True, "equal": 2, "differences": []}
+
+
+def test_diff_finds_keras_weights_under_either_key(tf, keras_checkpoint):
+    run("edit", keras_checkpoint[0], "same", "--strip-optimizer")
+    assert report("diff", keras_checkpoint[0], "same", "-s", "^net/")["equal"] == 4
+    tf.train.Checkpoint(model=keras_model(tf, 2)).write("other")
+    found = report("diff", "other", keras_checkpoint[0], "-s", "^net/", status=1)["differences"]
+    assert [one["kind"] for one in found] == ["values"] * 4
 
 
 def test_diff_reports_each_kind(saved, tensors):

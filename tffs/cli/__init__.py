@@ -3,6 +3,7 @@
 Exit status: 0 fine; 1 the answer is no (damage, differences, NaNs); 2 could not do it.
 """
 
+import gc
 import importlib
 import io
 import os
@@ -22,6 +23,7 @@ COMMANDS = (
     *("inspect-checkpoint", "plugins", "completion", "demo"),
 )
 _GRACE_SECONDS = 5
+_ALLOCATIONS_PER_COLLECTION = 100_000  # The default rescans a long list of tensors too often.
 
 
 class _Signalled(KeyboardInterrupt):
@@ -101,5 +103,6 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # No command needs its pool of threads.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     _unwind_on_signals()
     cli(prog_name="tffs")

@@ -15,7 +15,7 @@ from tffs.cli import options
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:
-    """Print a script that lets a shell complete tffs commands."""
+    """Print a shell's completion script."""
     completion = get_completion_class(shell)
     assert completion is not None
     click.echo(completion(context.find_root().command, {}, "tffs", "_TFFS_COMPLETE").source())

@@ -11,7 +11,7 @@ from tffs.cli import inspect, output, verify
 
 @click.command("demo")
 def command() -> None:
-    """Save, inspect, verify and load a small model in a temporary folder."""
+    """Try tffs on a small model. It uses a temporary folder."""
     random = np.random.default_rng(0)
     model = {
         "embedding": random.standard_normal((4096, 128), np.float32),

@@ -7,6 +7,7 @@ import click
 from tffs import errors
 from tffs.checkpoint import paths
 from tffs.checkpoint.tools.editing import Change, edit
+from tffs.checkpoint.tools.names import VARIABLE_SUFFIX
 from tffs.cli import options, output, progress
 
 
@@ -81,7 +82,7 @@ def _explain(change: Change) -> str:
     before, after, _ = change
     if after is None:
         return "drop"
-    steps = [f"key {after.name}"] * (after.name != before.name)
+    steps = [f"to {after.name.removesuffix(VARIABLE_SUFFIX)}"] * (after.name != before.name)
     return ", ".join(steps + [f"cast to {after.dtype.name}"] * (after.dtype is not before.dtype))
 
 

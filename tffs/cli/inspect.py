@@ -46,7 +46,7 @@ def command(
     keys: bool,
     as_json: bool,
 ) -> None:
-    """List a checkpoint's tensors, without reading their values."""
+    """List a checkpoint's tensors. It reads no weights."""
     found = describe(path, select=select, exclude=exclude)
     names = {} if keys else found.readable_names
     orders: dict[str, Callable[[TensorInfo], Any]] = {

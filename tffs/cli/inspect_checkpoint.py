@@ -51,7 +51,7 @@ def _parse(arguments: tuple[str, ...]) -> argparse.Namespace:
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(context: click.Context, flags: tuple[str, ...]) -> None:
-    """Do as TensorFlow's inspect_checkpoint, but fail on errors.
+    """Act as TensorFlow's inspect_checkpoint. Errors give exit status 2.
 
     \b
     --file_name=PREFIX               The checkpoint.

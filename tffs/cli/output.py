@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import sys
+import textwrap
 import time
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -12,6 +13,8 @@ from typing import Any
 import click
 
 from tffs import uri
+
+_LEAST_NAME_WIDTH = 24
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -68,7 +71,8 @@ def print_table(
 ) -> None:
     """Nothing is cut, so that names can be copied. A column with no content is left out.
 
-    A pipe gets one line a row. In a terminal, a first cell that is too long gets a line of its own.
+    A pipe gets one line a row. In a terminal, a first cell that is too long gets a line of its
+    own, and the last column wraps.
     """
     if not rows:
         return
@@ -77,12 +81,23 @@ def print_table(
     names, *others = map(_printable_column, titled)
     padded = [_padded(column, column[0] in right_aligned) for column in others]
     limit = sys.maxsize
-    if sys.stdout.isatty():
-        taken = sum(len(column[0]) + 2 for column in padded)
-        limit = max(shutil.get_terminal_size().columns - taken, len(names[0]))
+    if sys.stdout.isatty() and padded:
+        room = shutil.get_terminal_size().columns
+        before_last = sum(len(column[0]) + 2 for column in padded[:-1]) + 2
+        least = min(_LEAST_NAME_WIDTH, max(map(len, names)))
+        limit = room - before_last - len(padded[-1][0])
+        if limit < least and room - before_last - least >= _LEAST_NAME_WIDTH:
+            limit, indent = least, least + before_last
+            padded[-1] = [_wrapped(cell, indent, room) for cell in others[-1]]
+        limit = max(limit, len(names[0]))
     lines = map("  ".join, zip(_padded(names, False, limit), *padded, strict=True))
     click.secho(next(lines).rstrip(), bold=True)
     sys.stdout.write("\n".join(map(str.rstrip, lines)) + "\n")
+
+
+def _wrapped(text: str, indent: int, room: int) -> str:
+    lines = textwrap.wrap(text, room - indent, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)
 
 
 def _printable_column(cells: list[str]) -> list[str]:

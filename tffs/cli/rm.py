@@ -14,9 +14,10 @@ from tffs.cli import options, output
 @options.dry_run
 @output.json_option
 def command(prefixes: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
-    """Delete whole checkpoints, and update their state files.
+    """Delete whole checkpoints.
 
-    Each is named by its exact prefix. If one is missing, none is deleted.
+    Each is named by its exact prefix. If one is missing, none is deleted. State files are
+    kept right.
     """
     files = [file for prefix in prefixes for file in delete_checkpoint(prefix, dry_run=True)]
     if not dry_run:
