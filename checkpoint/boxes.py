@@ -38,7 +38,8 @@ class Box(NamedTuple):
 def view(array: Array, slices: Iterable[slice]) -> Array:
     """A view of part of an array. Plain indexing would copy the element out of a scalar."""
     index: Any = (*slices, ...)
-    return array[index]
+    part: Array = array[index]
+    return part
 
 
 def whole(shape: Shape) -> Box:

@@ -13,9 +13,9 @@ from tffs.checkpoint import boxes, dtypes
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats import messages, objects
 from tffs.checkpoint.formats.crc import crc
-from tffs.checkpoint.formats.index import NewEntries
+from tffs.checkpoint.formats.index import LARGE_SIZE, NewEntries
 from tffs.checkpoint.formats.wire import bounds_of
-from tffs.checkpoint.layout import LARGE_SIZE, Layout
+from tffs.checkpoint.layout import Layout
 from tffs.checkpoint.transfers import bytes_of, chunk_size_for
 from tffs.parts import PartWriter
 
@@ -90,6 +90,7 @@ class DataWriter:
         self._shard = -1
         self._batch: list[bytes] = []
         self._batch_room = -1
+        self._shapes: dict[Shape, Shape] = {}  # Tensors of one shape share its tuple.
 
     def add_small(self, key: bytes, dtype_number: int, array: Array) -> bool:
         """Takes a native-order numeric array if it is small and fits the batch in hand."""
@@ -104,7 +105,8 @@ class DataWriter:
         entries = self.entries
         entries.keys.append(key)
         entries.dtypes.append(dtype_number)
-        entries.shapes.append(array.shape)
+        shape = array.shape
+        entries.shapes.append(self._shapes.setdefault(shape, shape))
         return True
 
     def add_numbers(
@@ -211,11 +213,11 @@ class DataWriter:
         if batch:
             self._current_file().write(b"".join(batch))
             sizes = list(map(len, batch))
-            entries.offsets += accumulate(sizes, initial=self.layout.position)
+            entries.offsets.fromlist(list(accumulate(sizes, initial=self.layout.position)))
             self.layout.position = entries.offsets.pop()
-            entries.sizes += sizes
+            entries.sizes.fromlist(sizes)
             entries.shards += [self._shard] * len(batch)
-            entries.checksums += map(crc, batch)
+            entries.checksums.fromlist(list(map(crc, batch)))
 
 
 def _joined(strings: list[bytes], lengths: Array) -> Iterator[bytes]:

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from tffs.checkpoint import boxes
 from tffs.checkpoint.boxes import Box
 from tffs.checkpoint.dtypes import DType
+from tffs.checkpoint.formats.index import LARGE_SIZE
 from tffs.checkpoint.formats.slices import MAX_SLICED_RANK
 
-LARGE_SIZE = 64 << 10
-"""From this size on, a payload is aligned, and a numeric one carries chunk checksums."""
 ALIGNMENT = 4096
 
 

@@ -6,6 +6,7 @@ take longer to make than loading a small tensor does.
 
 import json
 import os
+from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ from tffs.checkpoint.dtypes import Array, Shape
 from tffs.checkpoint.formats import messages, table
 from tffs.checkpoint.formats.crc import mask, unmask
 from tffs.checkpoint.formats.wire import bounds_of, pointer
+
+LARGE_SIZE = 64 << 10
+"""From this size on, tffs aligns a payload, and gives a numeric one chunk checksums."""
 
 _SAVE_ID_SIZE = 16
 _BIG_ENDIAN = 1
@@ -39,7 +43,7 @@ class Entry(NamedTuple):
     slice_count: int
 
 
-_ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])
+ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])
 
 
 def decode_name(key: bytes) -> str:
@@ -64,9 +68,11 @@ class Index:
         self.shard_count: int = header.num_shards
         self.byte_order = ">" if header.endianness == _BIG_ENDIAN else "<"
         self._metadata: bytes = header.metadata
-        self._records = records
         self.keys = _decode_keys(records.joined_keys, records.key_bounds[1:])
-        self.entries, self._dims = self._decode_entries()
+        self.entries, self._dims = self._decode_entries(records)
+        may_have_extras = (self.entries["size"] >= LARGE_SIZE) | (self.entries["slice_count"] > 0)
+        rows = np.flatnonzero(may_have_extras).tolist()
+        self._with_extras = {row: bytes(records.value(row + 1)) for row in rows}
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -92,15 +98,15 @@ class Index:
         return [dims[start:stop] for start, stop in spans]
 
     def extras(self, row: int) -> Any:
-        return messages.parse("EntryExtras", self._records.value(row + 1))
+        return messages.parse("EntryExtras", self._with_extras.get(row, b""))
 
     @cached_property
     def _dim_bounds(self) -> Array:
         return np.concatenate([[0], self.entries["rank"].cumsum()])
 
-    def _decode_entries(self) -> tuple[Array, list[int]]:
-        records, count = self._records, len(self.keys)
-        entries = np.empty(count, _ENTRY)
+    def _decode_entries(self, records: table.Records) -> tuple[Array, list[int]]:
+        count = len(self.keys)
+        entries = np.empty(count, ENTRY)
         dims = np.empty(min(len(records.data) // 2, count * lib.MAX_RANK), np.int64)
         decoded = lib.decode_entries(
             pointer(records.data),
@@ -144,9 +150,14 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
         raise errors.InvalidArgumentError(f"metadata must be a JSON object: {error}") from None
 
 
+def _int64s() -> "array[int]":
+    return array("q")
+
+
 class _Sorted(NamedTuple):
     keys: list[bytes]
     entries: Array
+    shards: Array
     dims: Array
     extras: bytes
     extra_bounds: Array
@@ -161,9 +172,9 @@ class NewEntries:
     shapes: list[Shape] = field(default_factory=list)
     shards: list[int] = field(default_factory=list)
     """Positions in the list of data files; -1 for the entry that lists a tensor's slices."""
-    offsets: list[int] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
+    offsets: "array[int]" = field(default_factory=_int64s)
+    sizes: "array[int]" = field(default_factory=_int64s)
+    checksums: "array[int]" = field(default_factory=_int64s)
     extras: dict[bytes, bytes] = field(default_factory=dict)
     """Serialised `EntryExtras`, by key."""
 
@@ -203,30 +214,30 @@ class NewEntries:
         keys = list(map(self.keys.__getitem__, order))
         shapes = list(map(self.shapes.__getitem__, order))
         rows = np.fromiter(order, np.int64, count)
+        del order
 
-        def column(values: list[int]) -> Array:
-            return np.fromiter(values, np.int64, count)[rows]
+        def column(values: Sequence[int]) -> Array:
+            return np.array(values, np.int64)[rows]
 
-        entries = np.zeros(count, _ENTRY)
+        entries = np.zeros(count, ENTRY)
         entries["dtype"] = column(self.dtypes)
-        entries["shard"] = column(self.shards)
+        shards = column(self.shards)
         entries["offset"] = column(self.offsets)
         entries["size"] = column(self.sizes)
-        entries["checksum"] = np.where(entries["shard"] < 0, 0, mask(column(self.checksums)))
+        entries["checksum"] = np.where(shards < 0, 0, mask(column(self.checksums)))
         entries["rank"] = np.diff(bounds_of(shapes))
         dims = np.fromiter(chain.from_iterable(shapes), np.int64)
         extras = [b""] * count
         for key, serialized in self.extras.items():
             extras[bisect_left(keys, key)] = serialized
-        self._sorted = _Sorted(keys, entries, dims, b"".join(extras), bounds_of(extras))
+        self._sorted = _Sorted(keys, entries, shards, dims, b"".join(extras), bounds_of(extras))
 
     def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
         """The index file, with a fresh save id. Keys must be unique."""
         self.sort()
         assert self._sorted is not None
-        keys, entries, dims, extras, extra_bounds = self._sorted
-        entries = entries.copy()
-        entries["shard"] = np.array([*shard_ids, 0])[entries["shard"]]
+        keys, entries, shards, dims, extras, extra_bounds = self._sorted
+        entries["shard"] = np.array([*shard_ids, 0])[shards]
         header = messages.new(
             "BundleHeader",
             num_shards=shard_count,
