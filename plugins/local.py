@@ -12,9 +12,9 @@ from collections.abc import Iterator
 
 from tffs import errors, uri
 from tffs.ops import FileStatistics, Plugin
+from tffs.plugins import local_target
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
 
@@ -60,8 +60,7 @@ class _Writer:
         self._file = open(path, mode, buffering=0)  # noqa: SIM115 - closed by close or cleanup
 
     def append(self, data: memoryview) -> None:
-        while data:
-            data = data[self._file.write(data) :]
+        local_target.write_all(self._file.fileno(), data)
 
     def tell(self) -> int:
         return self._file.tell()
@@ -90,89 +89,23 @@ class _Region:
         return len(self._memory)
 
 
-class _Target:
-    """A file to write. One that exists is replaced from a sibling, and is whole until `publish`.
-
-    The replacement keeps the old mode and owner, and any symbolic link that leads to it. A device
-    or a pipe is written in place.
-    """
-
-    descriptor = -1
-
-    def __init__(self, path: str, exclusive: bool = False, mode: int = 0o666) -> None:
-        self._final = self._written = path
-        self.is_regular = True
-        try:
-            self.descriptor = os.open(path, _CREATE, mode)
-        except FileExistsError:
-            if exclusive:
-                raise
-            self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
-            old = os.fstat(self.descriptor)
-            self.is_regular = stat.S_ISREG(old.st_mode)
-            if self.is_regular:
-                self._close()
-                self._open_sibling(os.path.realpath(path) if os.path.islink(path) else path, old)
-
-    def _open_sibling(self, path: str, old: os.stat_result) -> None:
-        self._final = path
-        self._written = os.path.join(os.path.dirname(path), f".tffs-{os.urandom(8).hex()}.tmp")
-        self.descriptor = os.open(self._written, _CREATE, 0o600)
-        mode = old.st_mode & 0o777
-        try:  # Only root may give a file away.
-            os.fchown(self.descriptor, -1 if os.geteuid() else old.st_uid, old.st_gid)
-        except OSError:
-            mode &= 0o707  # Those rights were another group's.
-        with contextlib.suppress(OSError):  # Not every filesystem has modes.
-            os.fchmod(self.descriptor, mode)
-
-    def publish(self) -> None:
-        self._close()
-        if self._written != self._final:
-            os.replace(self._written, self._final)
-
-    def abort(self) -> None:
-        try:
-            if self.is_regular:
-                os.unlink(self._written)
-        finally:
-            self._close()
-
-    def _close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
-
-    __del__ = _close
-
-
-def _copy_bytes(source: int, target: int, size: int) -> None:
-    """Copies to the end of the source, which in /proc lies beyond its size."""
-    try:
-        while count := os.sendfile(target, source, None, 1 << 30):
-            size -= count
-            if size == 0:
-                return
-    except (OSError, TypeError):  # Not between these files, or not Linux. A real fault recurs.
-        while data := memoryview(os.read(source, 1 << 20)):
-            while data:
-                data = data[os.write(target, data) :]
-
-
 class _Upload:
     """Positional writes that go around the page cache, which saves a copy and most of the sync."""
 
-    concurrency = 3
-
     def __init__(self, path: str, exclusive: bool) -> None:
-        self._target = _Target(path, exclusive)
-        with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
-            fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, _O_DIRECT)
+        self._target = local_target.Target(path, exclusive)
+        self.concurrency = 3 if self._target.is_regular else 1
+        if self._target.is_regular:
+            with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
+                fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, _O_DIRECT)
 
     def part_size(self, number: int) -> int:
         return 4 << 20 if number else 256 << 10
 
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
+        if not self._target.is_regular:  # A pipe or a terminal has no positions.
+            local_target.write_all(self._target.descriptor, data)
+            return
         while data:
             try:
                 count = os.pwrite(self._target.descriptor, data, offset)
@@ -255,21 +188,7 @@ class LocalFilesystem:
         os.replace(source, target)
 
     def copy_file(self, source: str, target: str) -> None:
-        """A new copy gets the source's mode, so that a private file stays private."""
-        descriptor = os.open(source, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            if stat.S_ISDIR(status.st_mode):
-                raise errors.FailedPreconditionError("it is a directory")
-            copy = _Target(target, mode=status.st_mode & 0o777)
-            try:
-                _copy_bytes(descriptor, copy.descriptor, status.st_size)
-                copy.publish()
-            except BaseException:
-                copy.abort()
-                raise
-        finally:
-            os.close(descriptor)
+        local_target.copy_file(source, target)
 
     def stat(self, path: str) -> FileStatistics:
         return _statistics(os.stat(path))
@@ -293,8 +212,13 @@ class LocalFilesystem:
         return file.statistics
 
     def scan_dir(self, path: str, name_prefix: str) -> dict[str, bool]:
+        """A link that cannot be followed counts as a file, and must not hide its neighbours."""
         with os.scandir(path) as entries:
-            return {e.name: e.is_dir() for e in entries if e.name.startswith(name_prefix)}
+            return {
+                entry.name: os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                for entry in entries
+                if entry.name.startswith(name_prefix)
+            }
 
     def new_upload(self, path: str, size: int | None, exclusive: bool) -> _Upload:
         return _Upload(path, exclusive)

@@ -11,6 +11,8 @@ import numpy as np
 from tffs import errors
 from tffs.ops import FileStatistics, Plugin
 
+_LARGE = 64 << 10  # From this size on NumPy copies, since it releases the GIL.
+
 
 class _File:
     """A list of chunks that only grows, so that readers need no lock."""
@@ -22,7 +24,9 @@ class _File:
 
     def append(self, data: memoryview) -> None:
         if data:
-            self._chunks.append(np.array(data).data)
+            self._chunks.append(
+                memoryview(bytes(data)) if len(data) < _LARGE else np.array(data).data
+            )
             self._ends.append(self._ends[-1] + len(data))
             self.mtime_nsec = time.time_ns()
 
@@ -31,7 +35,7 @@ class _File:
             return 0
         number = bisect.bisect_right(self._ends, offset) - 1
         part = self._chunks[number][offset - self._ends[number] :][: len(buffer)]
-        np.asarray(buffer)[: len(part)] = part  # NumPy copies without holding the GIL.
+        (buffer if len(part) < _LARGE else np.asarray(buffer))[: len(part)] = part
         return len(part)
 
     def data(self) -> memoryview:

@@ -16,7 +16,7 @@ from tffs.transfer import copy_between
 if TYPE_CHECKING:
     from tffs.filesystem import Filesystem
 
-__all__ = ["BY_SLOT", "copy_between", "get_matching_paths", "may_be_one_file", "translate_name"]
+__all__ = ["BY_SLOT", "check_deletable", "get_matching_paths", "may_be_one_file", "translate_name"]
 
 _NOT_NAMES = ("", ".", "..")
 _PART_SIZE = 8 << 20
@@ -51,8 +51,12 @@ def scan_dir(fs: Filesystem, url: str, name_prefix: str) -> dict[str, bool]:
     for child in fs.get_children(url):
         name = child.rstrip("/")
         if name not in _NOT_NAMES and name.startswith(name_prefix):
-            with contextlib.suppress(errors.NotFoundError):  # Deleted since the listing.
+            try:
                 children[name] = fs.is_directory(uri.join(url, name))
+            except errors.NotFoundError:  # Deleted since the listing.
+                continue
+            except errors.FailedPreconditionError:  # A link that leads in a circle.
+                children[name] = False
     return children
 
 
@@ -69,6 +73,18 @@ def recursively_create_dir(fs: Filesystem, url: str) -> None:
     for directory in reversed(missing):
         with contextlib.suppress(errors.AlreadyExistsError):
             fs.create_dir(directory)
+
+
+def check_deletable(fs: Filesystem, url: str) -> None:
+    """Refuses, as `rm -r` does, a root and a last component of `.` or `..`.
+
+    An empty variable in a path gives those, and so does a plugin that drops a URL's host.
+    """
+    name = fs.translate_name(url).rstrip("/").rpartition("/")[2]
+    if name in _NOT_NAMES or url.endswith("://"):
+        raise errors.InvalidArgumentError(
+            "will not delete a root, '.' or '..'; give the directory's own name", url
+        )
 
 
 def delete_recursively(fs: Filesystem, url: str) -> None:

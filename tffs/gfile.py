@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tffs import defaults, errors, uri
+from tffs import defaults, errors, transfer, uri
 from tffs.filesystem import Filesystem
 from tffs.gfile_object import GFile
 from tffs.ops import FileStatistics
@@ -133,11 +133,8 @@ def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     if not overwrite:
         _refuse_existing(target_fs, target)
     try:
-        # A plugin's own `copy_file` may truncate the target before it reads the source.
-        if source_fs is not target_fs or (
-            overwrite and defaults.may_be_one_file(source_fs, source, target)
-        ):
-            defaults.copy_between(source_fs, source, target_fs, target)
+        if source_fs is not target_fs or (overwrite and _may_truncate(source_fs, source, target)):
+            transfer.copy_between(source_fs, source, target_fs, target)
         else:
             source_fs.copy_file(source, target)
     except errors.TffsError as error:
@@ -154,6 +151,9 @@ def rename(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
         raise errors.UnimplementedError(
             f"cannot rename to {target_fs.scheme}://, another scheme; copy and then remove", source
         )
+    if overwrite and _is_link_to(fs, source, target):
+        cause = "it is a link to the target, which the rename would destroy"
+        raise _naming_target(errors.FailedPreconditionError(cause, source), target)
     try:
         fs.rename_file(source, target)
     except errors.TffsError as error:
@@ -169,8 +169,7 @@ def remove(path: PathLike) -> None:
 def rmtree(path: PathLike) -> None:
     """Deletes a directory and all beneath it, or a file. Of a link, it deletes only the link."""
     url = named_url(path)
-    if url.endswith("://"):  # What `f"file://{name}"` gives for an empty name.
-        raise errors.InvalidArgumentError("name a directory after the scheme", url)
+    defaults.check_deletable(filesystem_for(url), url)
     try:
         filesystem_for(url).delete_recursively(url)
     except errors.FailedPreconditionError as error:
@@ -196,6 +195,18 @@ def _false_if_absent(error: errors.TffsError) -> bool:
     if too_long or isinstance(error, _NO_SUCH_PATH):
         return False
     raise error
+
+
+def _may_truncate(fs: Filesystem, source: str, target: str) -> bool:
+    """Whether the plugin's own `copy_file` might empty the source, under another name."""
+    is_naive = fs.supports("copy_file") and not fs.supports("new_upload")
+    return is_naive and defaults.may_be_one_file(fs, source, target)
+
+
+def _is_link_to(fs: Filesystem, source: str, target: str) -> bool:
+    if not fs.is_link(source) or fs.is_link(target):
+        return False
+    return exists(source) and defaults.may_be_one_file(fs, source, target)
 
 
 def _naming_target(error: errors.TffsError, target: str) -> errors.TffsError:

@@ -71,7 +71,7 @@ class FilesystemOps(OpTable):
     rename_file: Callable[[Any, str, str], None] | None = None
     """Replaces the target."""
     copy_file: Callable[[Any, str, str], None] | None = None
-    """Replaces the target."""
+    """Replaces the target. Where `new_upload` is filled, it too must keep the target whole."""
     path_exists: Callable[[Any, str], None] | None = None
     """Raises `NotFoundError` for a missing path, and only for that: an outage is another error."""
     paths_exist: Callable[[Any, list[str]], list[bool]] | None = None

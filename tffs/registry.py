@@ -44,7 +44,11 @@ os.register_at_fork(after_in_child=_locks.clear)
 
 def filesystem_for(url: str) -> Filesystem:
     """The filesystem that serves a URL or a local path."""
-    scheme = (uri.parse(url)[0] or "file") if "://" in url else "file"
+    if ":/" not in url:
+        return _filesystems.get("file") or _initialise("file", url)
+    if filesystem := _filesystems.get(url.partition("://")[0]):
+        return filesystem
+    scheme = _scheme_of(url)
     return _filesystems.get(scheme) or _initialise(scheme, url)
 
 
@@ -89,6 +93,8 @@ def configure(scheme: str, **options: Any) -> None:
     scheme = validation.scheme_name(scheme)
     given = {name: value for name, value in options.items() if value is not None}
     _check_option_names(registration(scheme), given)
+    if problem := validation.capability_problem(given):
+        raise errors.InvalidArgumentError(problem, f"{scheme}://")
     with _lock(scheme):
         kept = {name: v for name, v in _options.get(scheme, {}).items() if name not in options}
         _options[scheme] = kept | given
@@ -137,6 +143,20 @@ def record_load_error(error: BaseException, origin: str, scheme: str | None = No
 def load_errors() -> list[LoadError]:
     """The failures so far. An installed plugin's shows only once its scheme has been tried."""
     return [LoadError(*key, error) for key, error in _load_errors.copy().items()]
+
+
+def _scheme_of(url: str) -> str:
+    """`pathlib` and `os.path.normpath` turn a URL into a local path, where no one would look."""
+    if scheme := uri.parse(url)[0]:
+        return scheme
+    start = url.partition(":/")[0]
+    if "/" not in start and start.lower() in schemes():
+        raise errors.InvalidArgumentError(
+            f"it came with one slash after {start}:, as pathlib.Path spells it; keep a URL in a "
+            f"str, or write ./{start}: for a local folder of that name",
+            url.replace(":/", "://", 1),  # Only in a URL is a password hidden.
+        )
+    return "file"
 
 
 def _lock(scheme: str | None) -> "threading.RLock":

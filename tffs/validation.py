@@ -1,9 +1,11 @@
 """The checks that a plugin passes before it serves a scheme. They follow TensorFlow's."""
 
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from tffs import errors, uri
-from tffs.ops import ABI_VERSION, API_VERSION, OpTable, Plugin
+from tffs.ops import ABI_VERSION, API_VERSION, Capabilities, OpTable, Plugin
 
 _REQUIRED_SLOTS = {
     "filesystem": ("init", "cleanup"),
@@ -49,9 +51,8 @@ def check(scheme: str, plugin: Plugin) -> None:
     for opener, name in _TABLE_BY_OPENER.items():
         if getattr(plugin.filesystem, opener) is not None and name not in present:
             raise errors.FailedPreconditionError(f"the plugin has {opener} but no {name} table")
-    for limit in ("request_size", "concurrency"):
-        if getattr(plugin.capabilities, limit) < 1:
-            raise errors.FailedPreconditionError(f"the plugin's {limit} must be at least 1")
+    if problem := capability_problem(vars(plugin.capabilities)):
+        raise errors.FailedPreconditionError(f"the plugin's {problem}")
     if other := [f"{name}: {t.api}" for name, t in present.items() if t.api != API_VERSION]:
         warnings.warn(
             f"the {scheme}:// plugin has another API version ({', '.join(other)}) than tffs "
@@ -59,6 +60,18 @@ def check(scheme: str, plugin: Plugin) -> None:
             PluginWarning,
             stacklevel=3,
         )
+
+
+def capability_problem(values: Mapping[str, Any]) -> str | None:
+    """What is wrong, if anything, with the capabilities among `values`."""
+    for name, default in vars(Capabilities()).items():
+        value, least = values.get(name, default), 0 if name == "merge_gap" else 1
+        if isinstance(default, bool):
+            if value not in (True, False):
+                return f"{name} must be True or False, not {value!r}"
+        elif value is not default and not (isinstance(value, int) and value >= least):
+            return f"{name} must be at least {least} and an int, not {value!r}"
+    return None
 
 
 def _check_table(name: str, table: object) -> None:

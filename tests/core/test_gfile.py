@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.core import plugins
 from tffs import errors, gfile
 from tffs.gfile import GFile
 from tffs.ops import Plugin
+from tffs.registry import filesystem_for
 
 KINDS = ["local", "basic", "naive", "renaming", "deferring"]
 
@@ -171,6 +173,72 @@ def test_walk_reports_a_missing_top(tmp_path):
 def test_rmtree_refuses_a_bare_scheme():
     with pytest.raises(errors.InvalidArgumentError):
         gfile.rmtree("ram://")
+
+
+@pytest.mark.parametrize("path", [".", "./", "dir/..", "dir/.", "dir/../"])
+def test_rmtree_refuses_dots(original, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.InvalidArgumentError, match="own name"):
+        gfile.rmtree(path)
+    assert original.exists()
+
+
+@pytest.mark.parametrize("path", ["", "/", "//", "a/..", "localhost"])
+def test_rmtree_refuses_a_root(path):
+    deleted = []
+
+    class Spy:
+        def translate_name(self, url):
+            return filesystem_for("/").translate_name(url)
+
+        def delete_recursively(self, path):
+            deleted.append(path)
+
+    with plugins.registered(Plugin.from_classes(Spy)) as root:
+        with pytest.raises(errors.InvalidArgumentError, match="own name"):
+            gfile.rmtree(root + path)
+        gfile.rmtree(root + "named")
+    assert deleted == ["named"]
+
+
+@pytest.mark.parametrize("kind", ["local", "basic"])
+def test_a_circular_link_hides_no_neighbour(mount, tmp_path, kind):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    root = mount(kind)
+    assert gfile.glob(f"{root}/*") == [f"{root}/file", f"{root}/loop"]
+    assert [sorted(files) for _, _, files in gfile.walk(root)] == [["file", "loop"]]
+
+
+def test_a_link_is_not_renamed_over_its_own_file(original):
+    link, other = original.with_name("symbolic"), original.with_name("other")
+    with pytest.raises(errors.FailedPreconditionError, match="link to the target"):
+        gfile.rename(link, original, overwrite=True)
+    other.symlink_to("file")
+    gfile.rename(other, link, overwrite=True)
+    assert original.read_bytes() == link.read_bytes() == b"precious"
+
+
+def test_another_scheme_is_copied_into_a_pipe(ram_url, tmp_path):
+    data, received = os.urandom(9 << 20), []
+    GFile(f"{ram_url}/file", "wb").write(data)
+    os.mkfifo(tmp_path / "pipe")
+    reader = threading.Thread(target=lambda: received.append((tmp_path / "pipe").read_bytes()))
+    reader.start()
+    gfile.copy(f"{ram_url}/file", tmp_path / "pipe", overwrite=True)
+    reader.join()
+    assert received == [data]
+
+
+def test_a_url_that_pathlib_shortened_is_no_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.InvalidArgumentError, match="pathlib") as caught:
+        gfile.makedirs(Path("ram://me:secret@host/run"))
+    assert "secret" not in str(caught.value)
+    assert os.listdir() == []
+    for local in ("./ram:/a", "unknown:/a"):
+        gfile.makedirs(local)
+    assert sorted(os.listdir()) == ["ram:", "unknown:"]
 
 
 def test_rename_takes_both_spellings_of_a_local_path(tmp_path, original):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from importlib.metadata import entry_points
 
 import fsspec
 import numpy as np
@@ -201,6 +202,20 @@ def test_a_checkpoint_round_trips_through_basic_slots(tf, mount, tmp_path, kind,
     with checkpoint.load_checkpoint(prefix) as reader:
         np.testing.assert_equal(reader.get_slice("w")[1:, 5:900], tensors["w"][1:, 5:900])
     np.testing.assert_equal(tf.train.load_variable(f"{tmp_path}/run/model", "w"), tensors["w"])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"request_size": 0}, {"concurrency": "3"}, {"merge_gap": -1}, {"atomic_rename": "false"}],
+)
+def test_configure_refuses_an_impossible_capability(mount, option):
+    with pytest.raises(errors.InvalidArgumentError, match=f"{next(iter(option))} must be"):
+        mount("basic", **option)
+
+
+def test_the_local_shortcut_is_the_entry_point():
+    (entry,) = entry_points(group="tffs.plugins", name="file")
+    assert entry.load() is registry.registration("file").plugin
 
 
 def test_a_local_path_imports_little():
