@@ -66,6 +66,18 @@ def test_the_default_translation_is_tensorflows(hosted):
     assert {path: fs.translate_name(f"{fs.scheme}://{path}") for path in paths} == paths
 
 
+def test_a_listing_leaves_out_the_directorys_own_marker(hosted):
+    fs, url = hosted(
+        "fs->get_children = list;",
+        f"""static int list({FS}, const char *path, char ***entries, TF_Status *s) {{
+          char *names[] = {{strdup(""), strdup("a/"), strdup("a")}};
+          *entries = copy_of(names, sizeof names);
+          return 3;
+        }}""",
+    )
+    assert fs.get_children(url) == ["a"]
+
+
 def test_the_optional_slots_are_used(hosted, capfd):
     fs, url = hosted(
         """fs->recursively_create_dir = make_all; fs->copy_file = fs->rename_file = pair;

@@ -4,11 +4,13 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.native.building import package_folder, run_python
 from tests.servers.process import HOST, serving
 
 SCRIPT = """
-    import os, sys
+    import os, subprocess, sys
     import numpy as np
     import tffs
     from tffs import checkpoint
@@ -35,11 +37,14 @@ SCRIPT = """
 
     fs.rename_file("gs://bucket/file", "gs://bucket/moved")
     assert fs.paths_exist(["gs://bucket/file", "gs://bucket/moved"]) == [False, True]
+    inherited = subprocess.check_output(["env"], text=True).splitlines()
+    assert [line for line in inherited if "GCS_" in line] == ["GCS_READ_CACHE_MAX_SIZE_MB=64"]
     assert "libtensorflow_framework" not in open("/proc/self/maps").read()
     assert not any(name.startswith(("tensorflow", "gcsfs")) for name in sys.modules)
 """
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the library has no wheel past Python 3.12")
 def test_it_holds_a_checkpoint_without_tensorflow():
     (library,) = package_folder("tensorflow_io_gcs_filesystem").rglob("*.so")
     emulator = [Path(sys.executable).with_name("gcp-storage-emulator"), "start", "-H", HOST]
@@ -54,6 +59,7 @@ def test_it_holds_a_checkpoint_without_tensorflow():
             GOOGLE_APPLICATION_CREDENTIALS=os.devnull,
             GOOGLE_RUNNING_ON_GCE_CHECK_OVERRIDE="0",
             no_proxy="*",
+            GCS_READ_CACHE_MAX_SIZE_MB="64",
             # The emulator drops the connection on an empty XML upload, which is how the library
             # makes a directory, and the library then retries for many minutes.
             GOOGLE_CLOUD_CPP_STORAGE_REST_CONFIG="disable-xml",

@@ -50,6 +50,8 @@ def plugins_in(path: uri.PathLike) -> dict[str, Plugin]:
 def _open(path: str) -> dict[str | None, Plugin]:
     try:
         image = bytearray(Path(path).read_bytes())
+        if needs_repairs := gcs_repairs.apply_to(image):
+            gcs_repairs.set_variables(image)
         address = loader.entry_point(image, Path(path).resolve())
     except Exception as error:
         raise errors.translate(error, path)
@@ -66,6 +68,6 @@ def _open(path: str) -> dict[str | None, Plugin]:
         # TensorFlow's empty scheme stands for local paths, which tffs knows as `file`.
         found.setdefault("file" if scheme == "" else scheme, adapter.take_plugin(c_ops, free))
     free(info.ops)
-    if gcs_repairs.apply_to(image):
+    if needs_repairs:
         return {scheme: gcs_repairs.repaired(plugin) for scheme, plugin in found.items()}
     return found

@@ -265,8 +265,9 @@ class _Filesystem(_Object):
         return defaults.translate_name(None, uri.parse(url)[2] or "/")
 
     def get_children(self, path: str) -> list[str]:
-        """Object stores' plugins mark a directory with a slash."""
-        return list(dict.fromkeys(name.rstrip("/") for name in self._list("get_children", path)))
+        """Object stores' plugins mark a directory with a slash, and may list its own marker."""
+        names = (name.rstrip("/") for name in self._list("get_children", path))
+        return list(dict.fromkeys(filter(None, names)))
 
     def get_matching_paths(self, pattern: str) -> list[str]:
         return self._list("get_matching_paths", pattern)

@@ -30,10 +30,17 @@ def apply_to(image: bytearray) -> bool:
     return all(mark in image for mark in (*map(str.encode, _VARIABLES), *_CLIENT))
 
 
+def set_variables(image: bytearray) -> None:
+    """Renames the variables in our copy, so that their zeros reach no other reader of `GCS_*`."""
+    for name in _VARIABLES:
+        private_name = name.replace("GCS_", "TFFS")  # Of the same length.
+        start = image.index(name.encode() + b"\0")
+        image[start : start + len(name)] = private_name.encode()
+        os.putenv(private_name, "0")
+
+
 def repaired(plugin: Plugin) -> Plugin:
     """The plugin with short reads, and without the slots that download a whole object."""
-    for name in _VARIABLES:
-        os.putenv(name, "0")  # Not through `os.environ`, from which our own cache reads these.
     reader = plugin.random_access_file
     if reader is None or (read := reader.read) is None:
         return plugin
