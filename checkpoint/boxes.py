@@ -1,8 +1,9 @@
 """Geometry: boxes in a tensor, selections of its elements, and their bytes in C order."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from operator import add
+from operator import add, le
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,10 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def fits(self, shape: Shape) -> bool:
-        return len(self.start) == len(self.shape) == len(shape) and all(
-            0 <= at <= at + n <= limit for at, n, limit in zip(*self, shape, strict=True)
-        )
+        if not len(self.start) == len(self.shape) == len(shape):
+            return False
+        stops = map(add, self.start, self.shape)
+        return min(self.start + self.shape, default=0) >= 0 and all(map(le, stops, shape))
 
     def __str__(self) -> str:
         return "[" + ", ".join(f"{at}:{at + n}" for at, n in zip(*self, strict=False)) + "]"
@@ -101,17 +103,21 @@ def describe_overlap(boxes: Sequence[Box]) -> str | None:
         return None
     if not boxes[0].shape:
         return "the scalar is stored twice"
-    starts, stops = _corners(boxes)
     # Sweep along the axis with the most cuts, where each box has the fewest neighbours.
-    axis = max(range(starts.shape[1]), key=lambda axis: len(set(starts[:, axis].tolist())))
-    order = np.argsort(starts[:, axis], kind="stable")
-    starts, stops = starts[order], stops[order]
-    reach = np.searchsorted(starts[:, axis], stops[:, axis])
-    for i in np.flatnonzero(reach > np.arange(1, len(boxes) + 1)).tolist():
-        near = slice(i + 1, reach[i])
+    cuts = [len(set(starts)) for starts in zip(*(box.start for box in boxes), strict=True)]
+    axis = cuts.index(max(cuts))
+    boxes.sort(key=lambda box: box.start[axis])
+    lows = [box.start[axis] for box in boxes]
+    reaches = [bisect_left(lows, box.start[axis] + box.shape[axis]) for box in boxes]
+    crowded = [i for i, reach in enumerate(reaches) if reach > i + 1]
+    if not crowded:
+        return None
+    starts, stops = _corners(boxes)
+    for i in crowded:
+        near = slice(i + 1, reaches[i])
         touching = ((starts[near] < stops[i]) & (stops[near] > starts[i])).all(axis=1)
         if touching.any():
-            first, second = boxes[order[i]], boxes[order[near][touching.argmax()]]
+            first, second = boxes[i], boxes[near][touching.argmax()]
             if first == second:
                 return f"slice {first} is there twice"
             return f"slices {first} and {second} overlap"

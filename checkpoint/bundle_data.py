@@ -169,9 +169,7 @@ class BundleData:
                 self._fill_from_payload(small[position], payload, report)
 
         tasks += self._small_tasks(np.array([r.piece.location for r in small], np.int64), deliver)
-        # Memory for scratch is what limits the number of requests in flight.
-        has_room = self._fs.capabilities.remote and len(tasks) - len(in_place) <= self._threads
-        parallel.run(tasks, self._threads * (2 if has_room else 1))
+        parallel.run(tasks, self._threads_for(scratch_tasks=len(tasks) - len(in_place)))
         self._judge(transfers, report)
 
     def _file(self, shard: int) -> RandomAccessFile:
@@ -179,6 +177,13 @@ class BundleData:
 
     def _run(self, tasks: Iterable[parallel.Task]) -> None:
         parallel.run(list(tasks), self._threads)
+
+    def _threads_for(self, scratch_tasks: int) -> int:
+        """Scratch limits them: by its memory if remote, and by the CPUs' caches if local."""
+        needs_scratch = scratch_tasks > self._threads
+        if self._fs.capabilities.remote:
+            return self._threads * (1 if needs_scratch else 2)
+        return min(self._threads, 2 * parallel.cpu_count()) if needs_scratch else self._threads
 
     def _measure(self, shards: set[int]) -> None:
         """Learns the sizes of data files. One that is missing stays unknown."""

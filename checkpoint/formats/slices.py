@@ -26,13 +26,17 @@ _WHOLE_AXIS = -1
 
 
 def slice_key(name: bytes, extents: Box) -> bytes:
-    escaped = b"\0\xff".join(part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0"))
+    escaped = b"\0\xff".join([part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0")])
+    return b"\0%b\0\1%b" % (escaped, _encode_extents(extents))
+
+
+@lru_cache(maxsize=1024)  # A model's layers tend to be cut alike.
+def _encode_extents(extents: Box) -> bytes:
     rank = len(extents.shape)
     numbers = map(_signed, chain.from_iterable(zip(*extents, strict=True)))
-    return b"".join([b"\0", escaped, b"\0\1", bytes([1, rank] if rank else [0]), *numbers])
+    return b"".join([bytes([1, rank] if rank else [0]), *numbers])
 
 
-@lru_cache(maxsize=4096)
 def _signed(number: int) -> bytes:
     size = (~number if number < 0 else number).bit_length() // 7 + 1
     top_bits = ((1 << size) - 1) << 7 * size
