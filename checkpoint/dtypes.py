@@ -41,7 +41,7 @@ class DType:
 
     @property
     def as_numpy_dtype(self) -> type[Any]:
-        return self.dtype.type
+        return object if self.dtype == object else self.dtype.type
 
     @property
     def enum_name(self) -> str:
@@ -66,8 +66,9 @@ class DType:
         return self.name.startswith("q")
 
     def __eq__(self, other: object) -> bool:
-        if hasattr(other, "as_datatype_enum"):
-            return bool(self.as_datatype_enum == other.as_datatype_enum)
+        # Equal to its number, as a tf.DType is: that is how tf.as_dtype looks it up.
+        if isinstance(number := getattr(other, "as_datatype_enum", other), int):
+            return self.as_datatype_enum == number
         try:
             return other is not None and self is as_dtype(other)
         except errors.InvalidArgumentError:
@@ -136,7 +137,7 @@ def as_dtype(spec: Any) -> DType:
         return _BY_NAME[spec]
     try:
         dtype = np.dtype(spec)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise errors.InvalidArgumentError(f"{spec!r} is not a dtype") from None
     return _from_numpy(dtype)
 

@@ -1,5 +1,6 @@
 """The object graph of a TF2 checkpoint: which object owns each key."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,14 +42,17 @@ class ObjectGraph:
 
     def walk(self) -> Iterator[tuple[Path, int]]:
         """Each reachable node once, breadth first, with the first path that leads to it."""
-        queue: list[tuple[Path, int]] = [((), 0)] if self.nodes else []
+        # Siblings share their parent's path while they wait, since a graph can be deep and wide.
+        queue: deque[tuple[Path, Path, int]] = deque([((), (), 0)] if self.nodes else [])
         seen = {0}
-        for path, node_id in queue:
+        while queue:
+            parent, edge, node_id = queue.popleft()
+            path = parent + edge
             yield path, node_id
             for child in self.nodes[node_id].children:
                 if child.node_id not in seen:
                     seen.add(child.node_id)
-                    queue.append(((*path, child.local_name), child.node_id))
+                    queue.append((path, (child.local_name,), child.node_id))
 
     def attributes(self) -> Iterator[Any]:
         return (attribute for node in self.nodes for attribute in node.attributes)

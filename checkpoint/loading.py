@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tffs import errors, uri
 from tffs.checkpoint import paths, sources
 from tffs.checkpoint.dtypes import Array
+from tffs.checkpoint.formats.index import decode_name
 from tffs.checkpoint.reader import CheckpointReader, Name
 from tffs.checkpoint.state import STATE_FILE_NAME, CheckpointState, read_state
 
@@ -46,7 +47,7 @@ def load(
     With `mmap` the arrays are read-only, and the large ones map the file where that is possible.
     `dtype` casts the floating-point tensors as they are read.
     """
-    wanted = names if names is None or isinstance(names, Name) else list(names)
+    wanted = list(names) if isinstance(names, Iterator) else names  # It may be needed again.
     return with_reader(
         path, lambda reader: reader.get_tensors(wanted, dtype=dtype, mmap=mmap), verify
     )
@@ -73,39 +74,41 @@ def list_variables(ckpt_dir_or_file: uri.PathLike) -> list[tuple[str, list[int]]
     return list(with_reader(ckpt_dir_or_file, CheckpointReader.get_variable_to_shape_map).items())
 
 
-def load_variable(ckpt_dir_or_file: uri.PathLike, name: str) -> Any:
+def load_variable(ckpt_dir_or_file: uri.PathLike, name: Name) -> Any:
     """One tensor. A trailing `:0` is dropped, unless it is part of the stored name."""
 
     def read(reader: CheckpointReader) -> Any:
-        return reader.get_tensor(name if name in reader else name.removesuffix(":0"))
+        if name in reader:
+            return reader.get_tensor(name)
+        text = decode_name(name) if isinstance(name, bytes) else name
+        return reader.get_tensor(text.removesuffix(":0"))
 
     return with_reader(ckpt_dir_or_file, read)
 
 
-def _recorded_state(directory: str, file_name: str | None) -> CheckpointState | None:
-    url = uri.join(directory, file_name or STATE_FILE_NAME)
-    return read_state(url) if paths.is_file(url) else None
-
-
-def _folder(path: uri.PathLike) -> str:
-    return paths.expand(path) if path else ""
+def _find_state(folder: uri.PathLike, file_name: uri.PathLike | None) -> tuple[str, str | None]:
+    """The folder, and the URL of its state file if it has one."""
+    directory = "" if folder in ("", b"") else paths.expand(folder)
+    url = sources.recorded_place(directory, paths.expand(file_name or STATE_FILE_NAME))
+    return directory, url if paths.is_file(url) else None
 
 
 def get_checkpoint_state(
     checkpoint_dir: uri.PathLike, latest_filename: str | None = None
 ) -> CheckpointState | None:
     """The state file with full paths, or None if there is none. A damaged one raises."""
-    directory = _folder(checkpoint_dir)
-    state = _recorded_state(directory, latest_filename)
+    directory, url = _find_state(checkpoint_dir, latest_filename)
+    if url is None:
+        return None
 
     def full_path(recorded: str) -> str:
         is_bare = "/" not in recorded and "\\" not in recorded
         source = None if is_bare else sources.locate(directory, recorded)
         return source.prefix if source else sources.recorded_place(directory, recorded)
 
-    if state is not None:
-        state.model_checkpoint_path = full_path(state.model_checkpoint_path)
-        state.all_model_checkpoint_paths[:] = [*map(full_path, state.all_model_checkpoint_paths)]
+    state = read_state(url)
+    state.model_checkpoint_path = full_path(state.model_checkpoint_path)
+    state.all_model_checkpoint_paths[:] = [*map(full_path, state.all_model_checkpoint_paths)]
     return state
 
 
@@ -113,13 +116,13 @@ def latest_checkpoint(
     checkpoint_dir: uri.PathLike, latest_filename: str | None = None
 ) -> str | None:
     """The prefix that the state file names, or None if either is missing."""
-    directory = _folder(checkpoint_dir)
-    state = _recorded_state(directory, latest_filename)
-    if state is None:
+    directory, url = _find_state(checkpoint_dir, latest_filename)
+    if url is None:
         return None
-    if source := sources.locate(directory, state.model_checkpoint_path):
+    recorded, source = sources.follow_state(url, directory)
+    if source:
         return source.prefix
-    missing = uri.redact(sources.recorded_place(directory, state.model_checkpoint_path))
+    missing = uri.redact(sources.recorded_place(directory, recorded))
     logging.getLogger("tffs").warning("The state file names %r, which is missing", missing)
     return None
 
@@ -139,8 +142,7 @@ def checkpoints_iterator(
     while True:
         latest = latest_checkpoint(checkpoint_dir)
         now = time.monotonic()
-        if latest not in (None, previous):
-            assert latest is not None
+        if latest is not None and latest != previous:
             previous = latest
             yield latest
             time.sleep(max(0, now + min_interval_secs - time.monotonic()))

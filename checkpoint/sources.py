@@ -16,6 +16,8 @@ _SAVED_MODEL_PREFIX = "variables/variables"
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 _MAX_PROBED_FILES = 100
 _MAX_LISTED = 20
+_MAX_MOVED_DEPTH = 16
+_MAX_QUOTED = 1000
 
 
 class Source(NamedTuple):
@@ -52,7 +54,8 @@ def locate(directory: str, recorded: str) -> Source | None:
 
     Folders get moved and copied, so a match inside `directory` wins over the recorded place.
     """
-    components = re.split(r"[/\\]", recorded)
+    here = uri.join(paths.absolute(directory), "")
+    components = re.split(r"[/\\]", recorded.removeprefix(here))[-_MAX_MOVED_DEPTH:]
     is_bare = "/" not in recorded
     candidates = [uri.join(directory, recorded)] if is_bare else []
     for first in range(len(components)):
@@ -69,6 +72,35 @@ def locate(directory: str, recorded: str) -> Source | None:
     return None
 
 
+def follow_state(url: str, directory: str) -> tuple[str, Source | None]:
+    """The latest entry of a state file, and its checkpoint unless that is missing.
+
+    A trainer can move on, and prune that checkpoint, between the two looks.
+    """
+    missing = None
+    while (recorded := read_state(url).model_checkpoint_path) != missing:
+        if source := locate(directory, recorded) or _unreadable_v1_file(directory, recorded):
+            return recorded, source
+        missing = recorded
+    return recorded, None
+
+
+def _unreadable_v1_file(directory: str, recorded: str) -> Source | None:
+    """A cut file or a stand-in is not missing: opening it says what it is."""
+    name = re.split(r"[/\\]", recorded)[-1]
+    if (
+        name == STATE_FILE_NAME
+        or name.endswith(paths.META_SUFFIX)
+        or paths.DATA_SUFFIX.search(name)
+    ):
+        return None
+    url = uri.join(directory, name)
+    with contextlib.suppress(errors.InvalidArgumentError):
+        if paths.is_file(url) and not _is_table(url):
+            return Source(url, (url,))
+    return None
+
+
 def recorded_place(directory: str, recorded: str) -> str:
     is_absolute = recorded.startswith("/") or uri.parse(recorded)[0]
     return recorded if is_absolute else uri.join(directory, recorded)
@@ -76,7 +108,7 @@ def recorded_place(directory: str, recorded: str) -> str:
 
 def find_checkpoints(directory: str) -> list[Source]:
     """The checkpoints directly in a folder, in natural order, from one listing."""
-    names = [name for name, is_directory in paths.children(directory).items() if not is_directory]
+    names = _file_names(paths.children(directory))
     prefixes, others = set(), []
     for name in names:
         if name.endswith(paths.INDEX_SUFFIX):
@@ -91,7 +123,9 @@ def find_checkpoints(directory: str) -> list[Source]:
                 found.add(_v1_source(url))
 
     # A V1 file can have any name, so look into those with a telling one, and a few more.
-    metas = {name.removesuffix(paths.META_SUFFIX) for name in names if name.endswith(".meta")}
+    metas = {
+        name.removesuffix(paths.META_SUFFIX) for name in names if name.endswith(paths.META_SUFFIX)
+    }
     telling = {n for n in others if "ckpt" in n or n in metas or "-00000-of-" in n}
     probed = [*telling, *sorted(set(others) - telling)[:_MAX_PROBED_FILES]]
     threads = filesystem_for(directory).capabilities.concurrency
@@ -105,8 +139,23 @@ def natural_key(name: str) -> list[str | int]:
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
 
 
+def _file_names(children: dict[str, bool]) -> list[str]:
+    """Leaves out the `._NAME` that macOS puts beside each file in an archive or on a share."""
+    return [
+        name
+        for name, is_directory in children.items()
+        if not is_directory and not (name.startswith("._") and name[2:] in children)
+    ]
+
+
+def _has_content(url: str) -> bool:
+    """Pipes and devices have no length, and must not be opened."""
+    statistics = paths.stat(url)
+    return statistics is not None and not statistics.is_directory and statistics.length > 0
+
+
 def _is_table(url: str) -> bool:
-    if not paths.is_file(url):
+    if not _has_content(url):
         return False
     with filesystem_for(url).new_random_access_file(url) as file:
         return identify.is_table(file)
@@ -163,16 +212,16 @@ def _by_v1_shards(prefix: str) -> Source | None:
 def _by_state_file(url: str) -> Source:
     directory, name = uri.split(url)
     try:
-        recorded = read_state(url).model_checkpoint_path
+        recorded, source = follow_state(url, directory)
     except errors.DataLossError:
         if name.startswith(STATE_FILE_NAME):
             raise
         with filesystem_for(url).new_random_access_file(url) as file:
             raise identify.not_a_table(file) from None
-    if source := locate(directory, recorded):
+    if source:
         return source
     raise errors.NotFoundError(
-        f"it names the checkpoint {uri.redact(recorded)!r}, which is missing"
+        f"it names the checkpoint {uri.redact(recorded)[:_MAX_QUOTED]!r}, which is missing"
         + _mention(find_checkpoints(directory)),
         url,
     )
@@ -211,6 +260,21 @@ def _mention(found: list[Source]) -> str:
     return f"; the folder has {', '.join(names)}{more}" if found else ""
 
 
+def _name_largest_file(directory: str, children: dict[str, bool]) -> str:
+    """What the user took for a checkpoint, if it is of a kind that we know."""
+    with contextlib.suppress(errors.TffsError):
+        names = _file_names(children)[:_MAX_LISTED]
+        found = {name: paths.stat(uri.join(directory, name)) for name in names}
+        sizes = {name: statistics.length for name, statistics in found.items() if statistics}
+        if any(sizes.values()):
+            name = max(sizes, key=sizes.__getitem__)
+            fs = filesystem_for(directory)
+            with fs.new_random_access_file(uri.join(directory, name)) as file:
+                if kind := identify.recognise(file.read(0, identify.HEAD_SIZE, bulk=True)):
+                    return f"; {name!r} is {kind}"
+    return ""
+
+
 def _nothing_at(url: str) -> errors.TffsError:
     names = paths.children(url)
     if _ORBAX_FILES & names.keys():
@@ -222,15 +286,18 @@ def _nothing_at(url: str) -> errors.TffsError:
     if names:
         folders = sorted((name for name in names if names[name]), key=natural_key)[-_MAX_LISTED:]
         hint = f"; try a subfolder: {', '.join(map(repr, folders))}" if folders else ""
-        return errors.NotFoundError(f"this folder holds no checkpoint{hint}", url)
-    nearby: list[Source] = []
+        return errors.NotFoundError(
+            f"this folder holds no checkpoint{_name_largest_file(url, names)}{hint}", url
+        )
+    directory, wanted = uri.split(url)
+    indexes = []
     if uri.parse(url)[2]:
         with contextlib.suppress(errors.TffsError):
-            directory = uri.split(url)[0]
-            indexes = (name for name in paths.children(directory) if name.endswith(".index"))
-            nearby = [
-                Source(name.removesuffix(".index")) for name in sorted(indexes, key=natural_key)
-            ]
+            siblings = _file_names(paths.children(directory))
+            indexes = [name for name in siblings if name.endswith(paths.INDEX_SUFFIX)]
+    if {wanted, wanted + paths.INDEX_SUFFIX} & set(indexes):
+        return errors.NotFoundError("its index is a link to a missing file; fetch that", url)
+    nearby = [Source(n.removesuffix(paths.INDEX_SUFFIX)) for n in sorted(indexes, key=natural_key)]
     return errors.NotFoundError(
         f"no checkpoint here: no {paths.INDEX_SUFFIX} file, V1 file or folder of them"
         + _mention(nearby),

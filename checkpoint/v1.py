@@ -124,7 +124,16 @@ class V1Store(Store):
         file = files.get(url)
         if not identify.is_table(file):
             raise identify.not_a_table(file)
-        self._tables[url] = table.Table(lambda *span: read_range(files.get(url), *span), file.size)
+        statistics = file.statistics
+
+        def read(offset: int, size: int) -> memoryview:
+            # Among many shards a file gets opened again, and a new save's blocks would verify too.
+            current = files.get(url)
+            if current.statistics != statistics:
+                raise errors.ReplacedError("it was replaced while it was open; open it again", url)
+            return read_range(current, offset, size)
+
+        self._tables[url] = table.Table(read, file.size)
         header = self._read_block(url, 0).get(b"")
         if header is None:
             raise table.damaged("it is a table with no checkpoint header")

@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoint import handmade, oracle
 from tests.checkpoint.oracle import assert_all_same, assert_same, random_array
 from tffs import checkpoint, errors
-from tffs.checkpoint import dtypes
+from tffs.checkpoint import dtypes, open_files
 from tffs.checkpoint.formats import table
 
 V1_DTYPES = """float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8
@@ -117,3 +117,16 @@ def test_big_endian(tf, tmp_path, request_size):
     reader = checkpoint.load_checkpoint(prefix)
     for name in names:
         assert_same(reader.get_slice(name)[3:20:2, 1:], tensors[name][3:20:2, 1:])
+
+
+def test_v1_shards_that_are_opened_again_never_mix_two_saves(tf, tmp_path, monkeypatch):
+    def save(value):
+        for n in range(3):
+            save_v1(tf, tmp_path / f"m-0000{n}-of-00003", [np.full(1, value)], [f"3 {n},1"])
+
+    monkeypatch.setattr(open_files, "_MAX_OPEN", 2)
+    save(1.0)
+    reader = checkpoint.load_checkpoint(tmp_path / "m")
+    save(2.0)
+    with pytest.raises(errors.ReplacedError):
+        reader.get_tensor("w")

@@ -2,6 +2,7 @@
 
 import gzip
 import inspect
+import os
 import pickle
 import shutil
 import zipfile
@@ -12,6 +13,7 @@ import pytest
 import safetensors.numpy
 
 from tffs import checkpoint, errors
+from tffs.checkpoint import paths, sources
 
 
 def save_step(prefix, step):
@@ -221,3 +223,84 @@ def test_a_missing_name_suggests_the_nearest(tmp_path, count):
     prefix = checkpoint.save(tmp_path / "m", tensors)
     with pytest.raises(errors.NotFoundError, match=r"m\.index.*did you mean 'output/kernel'"):
         checkpoint.load(prefix, ["output/kernal"])
+
+
+def test_a_url_that_pathlib_collapsed_is_not_a_local_path(tmp_path, monkeypatch, ram_url):
+    monkeypatch.chdir(tmp_path)
+    for path in (Path(ram_url) / "m", str(Path(ram_url) / "m")):
+        for call in (step_at, checkpoint.latest_checkpoint, lambda path: save_step(path, 1)):
+            with pytest.raises(errors.InvalidArgumentError, match="keep a URL in a str"):
+                call(path)
+    assert not list(tmp_path.iterdir())
+    assert step_at(save_step("./odd:/m", 1)) == 1
+
+
+def test_a_folder_that_never_moved_is_not_mistaken_for_a_copy_inside_it(tmp_path):
+    write_state(tmp_path, save_step(tmp_path / "m", 1))
+    save_step(tmp_path / tmp_path.name / "m", 2)
+    assert step_at(tmp_path) == 1
+
+
+def test_a_long_entry_takes_few_looks(tmp_path, monkeypatch):
+    write_state(tmp_path, "a/" * 5000 + "m")
+    looks, stat = [], paths.stat
+    monkeypatch.setattr(paths, "stat", lambda url: looks.append(url) or stat(url))
+    with pytest.raises(errors.NotFoundError) as caught:
+        checkpoint.load(tmp_path)
+    assert len(looks) < 100
+    assert len(str(caught.value)) < 2000
+
+
+@pytest.mark.parametrize(
+    "read", [step_at, lambda path: step_at(checkpoint.latest_checkpoint(path))]
+)
+def test_a_trainer_may_prune_what_the_state_file_just_named(tmp_path, monkeypatch, read):
+    manager = checkpoint.CheckpointManager(tmp_path, max_to_keep=1)
+    manager.save(1, {"step": 1})
+    locate = sources.locate
+
+    def locate_late(*arguments):
+        monkeypatch.undo()
+        manager.save(2, {"step": 2})
+        return locate(*arguments)
+
+    monkeypatch.setattr(sources, "locate", locate_late)
+    assert read(tmp_path) == 2
+
+
+def test_clutter_does_not_hide_the_only_checkpoint(tmp_path):
+    save_step(tmp_path / "m", 1)
+    (tmp_path / "._m.index").write_bytes(b"\0\5\x16\7" + bytes(200))
+    (tmp_path / "dangling").symlink_to("gone")
+    (tmp_path / "loop").symlink_to("loop")
+    os.mkfifo(tmp_path / "pipe")
+    assert step_at(tmp_path) == 1
+
+
+def test_a_stand_in_is_named_through_its_folder(tmp_path):
+    (tmp_path / "model.ckpt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(errors.NotFoundError, match=r"'model\.ckpt' is a Git LFS pointer"):
+        checkpoint.load(tmp_path)
+    write_state(tmp_path, "/elsewhere/model.ckpt")
+    assert checkpoint.latest_checkpoint(tmp_path) == str(tmp_path / "model.ckpt")
+    with pytest.raises(errors.DataLossError, match=r"model\.ckpt: .*Git LFS pointer"):
+        checkpoint.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["m", "m.index"])
+def test_a_dangling_link_is_named(tmp_path, name):
+    (tmp_path / "m.index").symlink_to("gone")
+    with pytest.raises(errors.NotFoundError, match="a link to a missing file"):
+        checkpoint.load(tmp_path / name)
+
+
+def test_arguments_that_tensorflow_takes_or_refuses(tmp_path, monkeypatch):
+    prefix = save_step(tmp_path / "m", 1)
+    write_state(tmp_path, "m")
+    for name in (str(tmp_path / "checkpoint"), Path("checkpoint"), b"checkpoint"):
+        assert checkpoint.latest_checkpoint(f"{tmp_path}/", name) == prefix
+    assert checkpoint.load_variable(prefix, b"step:0") == 1
+    monkeypatch.chdir(tmp_path)
+    assert checkpoint.latest_checkpoint("") == "m"
+    with pytest.raises(errors.InvalidArgumentError, match="not NoneType"):
+        checkpoint.latest_checkpoint(None)

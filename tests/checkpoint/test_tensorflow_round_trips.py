@@ -1,6 +1,7 @@
 """TensorFlow reads what tffs writes, and tffs reads what TensorFlow writes."""
 
 import glob
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from tests.checkpoint.strategies import LAYOUTS, seeded, shapes, slicings
 from tffs import checkpoint, errors
 from tffs.checkpoint import dtypes
 from tffs.checkpoint.boxes import Box
-from tffs.checkpoint.formats import table, wire
+from tffs.checkpoint.formats import messages, table, wire
 
 ALL_DTYPES = [*oracle.NUMERIC, dtypes.STRING]
 
@@ -230,3 +231,23 @@ def test_a_tensor_over_2_gib_and_an_offset_past_4_gib(tf, tmp_path):
         assert_same(checkpoint.load_checkpoint(prefix).get_slice("b")[-1, -9:], row[-9:])
     finally:
         Path(f"{prefix}.data-00000-of-00001").unlink()
+
+
+def test_tensorflow_takes_our_dtypes_for_its_own(tf):
+    for dtype in dtypes.ALL:
+        assert tf.as_dtype(dtype).as_datatype_enum == dtype.as_datatype_enum
+    assert dtypes.STRING.as_numpy_dtype is tf.string.as_numpy_dtype
+    assert dtypes.STRING != "i4,("
+
+
+def test_walking_a_deep_and_wide_graph_takes_little_memory():
+    size = 3000
+    edges = [[n + 1] for n in range(size)] + [range(size + 1, 2 * size)] + [[]] * (size - 1)
+    nodes = [{"children": [{"node_id": n, "local_name": "a"} for n in ids]} for ids in edges]
+    graph = checkpoint.ObjectGraph(messages.new("ObjectGraph", nodes=nodes).SerializeToString())
+    tracemalloc.start()
+    depths = [len(path) for path, _ in graph.walk()]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert depths == [*range(size + 1), *[size + 1] * (size - 1)]
+    assert peak < 5 << 20
