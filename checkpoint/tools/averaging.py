@@ -3,8 +3,7 @@
 import contextlib
 import math
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,7 +16,7 @@ from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import saving
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Part, Progress, blocks, stream
+from tffs.checkpoint.tools.streaming import Progress, Results, blocks, stream
 
 _WIDER = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 
@@ -50,13 +49,13 @@ def average(
             _check_alike(reader, last, infos)
         floats = [info for info in infos if _is_averaged(info.dtype)]
         others = [info for info in infos if not _is_averaged(info.dtype)]
-        spare = _Spare()
-        means = stream(readers, floats, progress, partial(_mean, factors, spare))
+        results = Results()
+        means = stream(readers, floats, progress, partial(_mean, factors, results))
         rest = stack.enter_context(stream([last], others))
         saving.write_checkpoint(
             prefix,
             {info.name: info for info in floats + others},
-            chain(spare.recycling(stack.enter_context(means)), rest),
+            chain(results.recycling(stack.enter_context(means)), rest),
             metadata=last.metadata,
             max_shard_size=max_shard_size,
         )
@@ -87,32 +86,11 @@ def _check_alike(reader: CheckpointReader, last: CheckpointReader, infos: list[T
             raise unlike(name, f"it is {kinds[0]}, but {kinds[1]} in {other}")
 
 
-class _Spare:
-    """Results that have been written. Reusing them spares the cost of touching fresh memory."""
-
-    def __init__(self) -> None:
-        self._buffers: deque[Array] = deque(maxlen=8)
-
-    def like(self, model: Array) -> Array:
-        try:
-            buffer = self._buffers.pop()
-        except IndexError:
-            buffer = None
-        if buffer is None or len(buffer) < model.nbytes:
-            buffer = np.empty(model.nbytes, np.uint8)
-        return np.ndarray(model.shape, model.dtype, buffer)
-
-    def recycling(self, parts: Iterator[Part]) -> Iterator[Part]:
-        for part in parts:
-            yield part
-            self._buffers.append(part.result.base)
-
-
 def _mean(
-    weights: list[float], spare: _Spare, info: TensorInfo, _start: int, *arrays: Array
+    weights: list[float], results: Results, info: TensorInfo, _start: int, *arrays: Array
 ) -> Array:
     wide: Any = _WIDER.get(info.dtype.name, np.float64)
-    result, total = spare.like(arrays[0]), math.fsum(weights)
+    result, total = results.empty(arrays[0].shape, info.dtype), math.fsum(weights)
     with np.errstate(all="ignore"):
         for _, out, first, *others in blocks(result, *arrays):
             accumulated = first.astype(wide)

@@ -3,16 +3,15 @@
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint.dtypes import Array, DType
+from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.tools.streaming import blocks
 
 
-def cast(values: Array, dtype: DType) -> Array:
-    """Rounds to nearest, ties to even. Raises for a value that the type cannot come near."""
+def cast(values: Array, result: Array) -> Array:
+    """Fills `result`, rounding ties to even. Raises for a value that its type cannot come near."""
     import ml_dtypes
 
-    result = np.empty(values.shape, dtype.dtype)
-    largest = float(ml_dtypes.finfo(dtype.dtype).max)  # type: ignore[no-untyped-call]
+    largest = float(ml_dtypes.finfo(result.dtype).max)  # type: ignore[no-untyped-call]
     for _, block, out in blocks(values, result):
         _cast_block(largest, block, out)
     return result

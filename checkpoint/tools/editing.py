@@ -14,7 +14,7 @@ from tffs.checkpoint.tools import casting, saving
 from tffs.checkpoint.tools.graph_editing import GraphEditor
 from tffs.checkpoint.tools.names import Names, Patterns, as_list, compile_pattern, matches_nothing
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Progress, stream
+from tffs.checkpoint.tools.streaming import Progress, Results, stream
 
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -69,9 +69,13 @@ def edit(
             at_hand[OBJECT_GRAPH_KEY] = graph
         streamed = [key for key in after if key not in at_hand]
 
+        results = Results()
+
         def converted(info: TensorInfo, _start: int, values: Array) -> Array:
+            if info.name not in casts:
+                return values
             try:
-                return casting.cast(values, casts[info.name]) if info.name in casts else values
+                return casting.cast(values, results.empty(values.shape, casts[info.name]))
             except errors.TffsError as error:
                 raise error.at(reader.prefix, info.name)
 
@@ -83,7 +87,7 @@ def edit(
                 saving.write_checkpoint(
                     prefix,
                     {after[key].name: after[key] for key in streamed},
-                    parts,
+                    results.recycling(parts),
                     at_hand=at_hand,
                     metadata=reader.metadata,
                     max_shard_size=max_shard_size,

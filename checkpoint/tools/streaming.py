@@ -5,6 +5,7 @@ tensor is verified with its last part, so nothing may be published before the st
 """
 
 import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ import numpy as np
 
 from tffs import errors, parallel
 from tffs.checkpoint import boxes
-from tffs.checkpoint.dtypes import Array
+from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo, read_exactly
 from tffs.checkpoint.tools.spans import Span, span_of
@@ -113,6 +114,33 @@ def chunks_of_next(parts: Iterator[Part]) -> Iterator[Array]:
         yield part.result
         if part.is_last:
             return
+
+
+class Results:
+    """Memory for what work gives. Reusing it spares the cost of touching fresh pages."""
+
+    def __init__(self) -> None:
+        self._lent: dict[int, Array] = {}
+        self._spare: deque[Array] = deque(maxlen=2 * _MAX_LOCAL_THREADS + 1)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        nbytes = math.prod(shape) * dtype.size
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = None
+        if buffer is None or len(buffer) < nbytes:
+            buffer = np.empty(nbytes, np.uint8)
+        array: Array = np.ndarray(shape, dtype.dtype, buffer)
+        self._lent[id(array)] = buffer
+        return array
+
+    def recycling(self, parts: Iterator[Part]) -> Iterator[Part]:
+        """Takes back each part's memory when the next is wanted."""
+        for part in parts:
+            yield part
+            if (buffer := self._lent.pop(id(part.result), None)) is not None:
+                self._spare.append(buffer)
 
 
 class _Plan:
