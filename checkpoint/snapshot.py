@@ -12,9 +12,10 @@ from tffs import errors, parallel
 from tffs.checkpoint import boxes
 from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.frameworks import is_dask_array_type
-from tffs.checkpoint.layout import ALIGNMENT, LARGE_SIZE
+from tffs.checkpoint.layout import ALIGNMENT
 from tffs.checkpoint.values import Chunked, as_tensor
 
+_SMALL_SIZE = 64 << 10
 _PIECE_SIZE = 16 << 20
 _MAX_THREADS = 16
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIqQefd"))
@@ -42,7 +43,7 @@ class Snapshots:
         names, values = list(tensors), list(tensors.values())
         copies: list[Any] = [
             value.copy()
-            if type(value) is np.ndarray and value.nbytes < LARGE_SIZE and value.dtype in _PLAIN
+            if type(value) is np.ndarray and value.nbytes < _SMALL_SIZE and value.dtype in _PLAIN
             else None
             for value in values
         ]
@@ -52,7 +53,7 @@ class Snapshots:
                 copies[number] = _copy_lazy(values[number])
                 if copies[number] is None:
                     array = _as_array(values[number])
-                    if array.nbytes < LARGE_SIZE or array.dtype.hasobject:
+                    if array.nbytes < _SMALL_SIZE or array.dtype.hasobject:
                         copies[number] = array.copy()
                     else:
                         large[number] = array

@@ -59,6 +59,7 @@ def train(directory):
 def run_rank(rank, ranks, meeting_place, directory):
     dist.init_process_group("gloo", f"file://{meeting_place}/ranks", world_size=ranks, rank=rank)
     train(directory)
+    dist.barrier()  # Gloo can abort an exit that comes straight after a broadcast.
     dist.destroy_process_group()
 
 

@@ -74,13 +74,16 @@ class Watched:
 class _WatchedUpload:
     def __init__(self, watched, upload):
         self._watched, self._upload = watched, upload
-        self.concurrency, self.part_size = upload.concurrency, upload.part_size
+        self.concurrency = upload.concurrency
+
+    def part_size(self, number):
+        return self._upload.part_size(number)
 
     def write_part(self, *arguments):
         self._watched.around("write_part", lambda: self._upload.write_part(*arguments))
 
     def complete(self):
-        self._watched.around("complete", self._upload.complete)
+        self._watched.around("complete", lambda: self._upload.complete())
         self._watched.handles -= 1
 
     def abort(self):
