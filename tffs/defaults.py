@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import posixpath
 from collections.abc import Callable
@@ -98,16 +99,7 @@ def delete_recursively(fs: Filesystem, url: str) -> None:
         except errors.TffsError as error:
             failures.append(error)
 
-    def survives_as_directory(path: str) -> bool:
-        """`stat` cannot tell a link to a directory from a directory, but `delete_file` can."""
-        try:
-            fs.delete_file(path)
-        except (errors.FailedPreconditionError, errors.NotFoundError):
-            if not fs.is_directory(path):
-                raise
-            return True
-        return fs.capabilities.implicit_directories and fs.exists(path)
-
+    survives_as_directory = functools.partial(_survives_as_directory, fs)
     url = _without_final_slash(url)
     directories = [url] if survives_as_directory(url) else []
     for directory in directories:
@@ -119,6 +111,17 @@ def delete_recursively(fs: Filesystem, url: str) -> None:
         attempt(fs.delete_dir, directory)
     if failures:
         raise failures[0]
+
+
+def _survives_as_directory(fs: Filesystem, path: str) -> bool:
+    """`stat` cannot tell a link to a directory from a directory, but `delete_file` can."""
+    try:
+        fs.delete_file(path)
+    except (errors.FailedPreconditionError, errors.NotFoundError):
+        if not fs.is_directory(path):
+            raise
+        return True
+    return fs.capabilities.implicit_directories and fs.exists(path)
 
 
 def copy_file(fs: Filesystem, source: str, target: str) -> None:
@@ -156,6 +159,7 @@ def may_be_one_file(fs: Filesystem, first: str, second: str) -> bool:
 
 
 def _move_directory(fs: Filesystem, source: str, target: str) -> None:
+    check_deletable(fs, source)
     if fs.translate_name(target).startswith(fs.translate_name(source).rstrip("/") + "/"):
         raise errors.InvalidArgumentError("cannot move a directory into itself")
     if fs.exists(target) and (not fs.is_directory(target) or fs.get_children(target)):
@@ -170,7 +174,23 @@ def _move_directory(fs: Filesystem, source: str, target: str) -> None:
             fs.copy_file(uri.join(source, name), uri.join(target, name))
     if _tree(fs, source) != tree:
         raise errors.AbortedError("the directory changed while it was copied, so it was kept")
-    fs.delete_recursively(source)
+    _delete_tree(fs, source, tree)
+
+
+def _delete_tree(fs: Filesystem, root: str, tree: dict[str, bool]) -> None:
+    """Deletes only what `tree` names, since a listing can hide objects that no path addresses."""
+    entered: dict[str, str] = {}
+    for name, is_dir in {"": True, **tree}.items():
+        if name and posixpath.dirname(name) not in entered:  # It lies beyond a link.
+            continue
+        path = uri.join(root, name) if name else _without_final_slash(root)
+        if not is_dir:
+            fs.delete_file(path)
+        elif _survives_as_directory(fs, path):
+            entered[name] = path
+    for directory in reversed(entered.values()):
+        with contextlib.suppress(errors.NotFoundError):  # An implicit one goes with its last file.
+            fs.delete_dir(directory)
 
 
 def _tree(fs: Filesystem, root: str) -> dict[str, bool]:
@@ -266,7 +286,7 @@ def new_upload(fs: Filesystem, url: str, _size: int | None, exclusive: bool) -> 
     is_new = not fs.exists(url)
     if exclusive and not is_new:
         raise errors.AlreadyExistsError("the file exists")
-    if is_new or fs.capabilities.atomic_write:
+    if is_new or fs.capabilities.atomic_write or not fs.supports("new_writable_file"):
         return _AppendingUpload(fs, url, is_new)
     if fs.capabilities.atomic_rename and fs.supports("rename_file"):
         return _RenamingUpload(fs, url)

@@ -169,7 +169,6 @@ def remove(path: PathLike) -> None:
 def rmtree(path: PathLike) -> None:
     """Deletes a directory and all beneath it, or a file. Of a link, it deletes only the link."""
     url = named_url(path)
-    defaults.check_deletable(filesystem_for(url), url)
     try:
         filesystem_for(url).delete_recursively(url)
     except errors.FailedPreconditionError as error:

@@ -183,6 +183,13 @@ def test_rmtree_refuses_dots(original, tmp_path, monkeypatch, path):
     assert original.exists()
 
 
+def test_an_empty_path_is_not_deleted_as_the_working_directory(original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.InvalidArgumentError):
+        filesystem_for("").delete_recursively("")
+    assert original.exists()
+
+
 @pytest.mark.parametrize("path", ["", "/", "//", "a/..", "localhost"])
 def test_rmtree_refuses_a_root(path):
     deleted = []
@@ -261,6 +268,24 @@ def test_the_default_rename_moves_directories(mount, tmp_path):
     assert not gfile.exists(f"{root}/a")
     assert gfile.isdir(f"{root}/b/empty")
     assert (tmp_path / "b/file").read_text() == "data"
+
+
+def test_the_default_rename_deletes_nothing_beyond_a_link(mount, tmp_path, original):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/link").symlink_to(original.parent)
+    root = mount("basic")
+    gfile.rename(f"{root}/a", f"{root}/b")
+    assert not (tmp_path / "a").exists()
+    assert original.read_bytes() == (tmp_path / "b/link/file").read_bytes() == b"precious"
+
+
+def test_a_read_only_plugin_refuses_an_upload_at_once(mount, original):
+    class ReadOnly(plugins.LeastDisk):
+        new_writable_file = None
+
+    url = f"{mount(plugins.disk_plugin(ReadOnly))}/dir/file"
+    with pytest.raises(errors.UnimplementedError):
+        filesystem_for(url).new_upload(url)
 
 
 def test_the_default_rename_keeps_a_file_that_arrives_meanwhile(mount, tmp_path):
