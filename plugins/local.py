@@ -94,7 +94,7 @@ class _Upload:
 
     def __init__(self, path: str, exclusive: bool) -> None:
         self._target = local_target.Target(path, exclusive)
-        self.concurrency = 3 if self._target.is_regular else 1
+        self.concurrency = 8 if self._target.is_regular else 1
         if self._target.is_regular:
             with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
                 fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, _O_DIRECT)
@@ -116,6 +116,8 @@ class _Upload:
                 fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, 0)
                 count = os.pwrite(self._target.descriptor, data, offset)
             data, offset = data[count:], offset + count
+        if number % 8 == 7 and not last:  # The disk flushes while the caller is still producing.
+            _sync(self._target.descriptor)
 
     def complete(self) -> None:
         if self._target.is_regular:

@@ -2,34 +2,61 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+from tffs import errors
 
 Task = Callable[[], object]
+
+_POLL_SECONDS = 0.05
+_is_unwanted: ContextVar[Callable[[], object]] = ContextVar("is_unwanted", default=bool)
 
 
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def pause(seconds: float) -> None:
+    """Sleeps, but raises `CancelledError` once this thread's result is no longer wanted."""
+    end, is_unwanted = time.monotonic() + seconds, _is_unwanted.get()
+    while not is_unwanted():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, _POLL_SECONDS))
+    raise errors.CancelledError("the operation was given up")
+
+
+def cancel_pauses_when(is_unwanted: Callable[[], object]) -> None:
+    """For the rest of the calling thread's life."""
+    _is_unwanted.set(is_unwanted)
+
+
 def run(tasks: Sequence[Task], threads: int) -> None:
     """Runs the tasks, started in order, on the caller's thread and up to `threads - 1` others.
 
-    The first failure stops new tasks, and is raised once the running ones have ended. No thread
-    outlives the call, so it is safe to nest, to fork around, and to use while Python exits.
+    The first failure or interrupt stops new tasks and cancels each `pause` in the running ones. It
+    is raised once those have ended. No thread outlives the call, so it is safe to nest, to fork
+    around, and to use while Python exits.
     """
     pending = list(reversed(tasks))
     failures: list[BaseException] = []
+    is_caller_unwanted = _is_unwanted.get()
 
     def work() -> None:
-        while not failures:
-            try:
-                task = pending.pop()
-            except IndexError:
-                return
-            try:
+        earlier = _is_unwanted.set(lambda: failures or is_caller_unwanted())
+        try:
+            while not failures:
+                try:
+                    task = pending.pop()
+                except IndexError:
+                    return
                 task()
-            except BaseException as error:
-                failures.append(error)
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            _is_unwanted.reset(earlier)
 
     helpers: list[threading.Thread] = []
     try:
@@ -38,8 +65,10 @@ def run(tasks: Sequence[Task], threads: int) -> None:
             helper.start()
             helpers.append(helper)
         work()
-    finally:
-        pending.clear()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        failures.insert(0, error)
         for helper in helpers:
             helper.join()
     if failures:

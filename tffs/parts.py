@@ -6,7 +6,7 @@ import queue
 import threading
 from typing import Self
 
-from tffs import errors
+from tffs import errors, parallel
 from tffs.ops import Bytes, Upload
 
 MEMORY_BUDGET = 160 << 20
@@ -22,6 +22,7 @@ class PartWriter:
         self.url = url
         self._upload = upload
         self._open = True
+        self._is_aborted = False
         self._number = 0  # Of the part being filled.
         self._offset = 0  # Of that part in the file.
         self._filled = 0
@@ -65,6 +66,10 @@ class PartWriter:
 
     def abort(self) -> None:
         """Discards the file unless it was committed. A failure to tidy up is not reported."""
+        self._is_aborted = True
+        if threading.current_thread() in self._senders:  # A dropped file is collected anywhere.
+            threading.Thread(target=self.abort, name="tffs-abort").start()
+            return
         for sender in self._senders:
             sender.join()
         self._offset, self._filled, self._buffer = self.tell(), 0, memoryview(b"")
@@ -108,6 +113,7 @@ class PartWriter:
         self._buffer = spare if spare and len(spare) == size else _allocate(size, huge_pages=True)
 
     def _send(self, number: int, offset: int, data: memoryview) -> None:
+        parallel.cancel_pauses_when(lambda: self._is_aborted)
         try:
             self._upload.write_part(number, offset, data, False)
         except BaseException as error:

@@ -36,6 +36,11 @@ def join(directory: str, name: str) -> str:
     return f"{directory}/{name}" if directory and not directory.endswith("/") else directory + name
 
 
+def has_query(url: str) -> bool:
+    """Only a web address has one. Elsewhere `?` is part of a name."""
+    return _QUERY.match(url) is not None
+
+
 def redact(text: str) -> str:
     """`text` without the passwords and signed queries of any URL in it."""
     if "://" not in text:
