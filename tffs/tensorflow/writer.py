@@ -13,7 +13,7 @@ _BUFFER_SIZE = 256 << 10
 
 
 class Writer:
-    """TensorFlow expects a flush to make bytes visible: that is how TensorBoard follows a run.
+    """TensorFlow expects a flush to make bytes visible, so that summaries show during a run.
 
     Where only closing publishes, a flush therefore closes, and the next append reopens the file.
     After a failure the file has a gap, so it is abandoned and never published.
