@@ -14,6 +14,7 @@ from tffs.registry import filesystem_for
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL_PREFIX = "variables/variables"
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
+_ANY_V1_SHARD = "-?????-of-?????"
 _MAX_PROBED_FILES = 100
 _MAX_LISTED = 20
 _MAX_MOVED_DEPTH = 16
@@ -33,6 +34,12 @@ def resolve(path: uri.PathLike) -> Source:
     A real prefix wins over every other reading, unless the path ends in a slash.
     """
     typed = paths.expand(path)
+    if uri.has_query(typed):
+        raise errors.InvalidArgumentError(
+            "a checkpoint is several files, and a URL with a query names only one; drop the query, "
+            "or download each file with `tffs fs cp`",
+            typed,
+        )
     url = typed if typed.endswith("://") else typed.rstrip("/") or typed
     if url != typed and (source := _in_folder(url)):
         return source
@@ -44,7 +51,7 @@ def resolve(path: uri.PathLike) -> Source:
             return resolve(uri.join(directory or ".", _SAVED_MODEL_PREFIX))
         # A web server shows a folder as a page.
         return _by_known_names(url) or _by_state_file(url)
-    if source := _in_folder(url) or _by_v1_shards(url):
+    if source := _in_folder(url) or _by_v1_shards(url.removesuffix(_ANY_V1_SHARD)):
         return source
     raise _nothing_at(url)
 

@@ -52,7 +52,9 @@ def sharded(tf, tmp_path):
     return {"n": np.int32(7), "w": array}
 
 
-@pytest.mark.parametrize("name", ["m", "m-?????-of-00002", "m-00001-of-00002", ""])
+@pytest.mark.parametrize(
+    "name", ["m", "m-?????-of-00002", "m-?????-of-?????", "m-00001-of-00002", ""]
+)
 def test_v1_shards_are_read_together(tmp_path, sharded, name):
     assert_all_same(checkpoint.load(tmp_path / name), sharded)
     reader = checkpoint.load_checkpoint(tmp_path / name)
