@@ -14,7 +14,7 @@ from typing import Any
 
 from tffs import errors, uri
 from tffs.checkpoint import paths, tree
-from tffs.checkpoint.formats.index import encode_metadata
+from tffs.checkpoint.formats.new_index import encode_metadata
 from tffs.checkpoint.snapshot import Snapshots
 from tffs.checkpoint.writer import checked_shard_size, save
 

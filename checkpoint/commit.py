@@ -66,7 +66,7 @@ def referenced_files(prefix: str) -> set[str]:
         return set()
 
 
-def _create_durably(fs: Filesystem, directory: str) -> None:
+def create_durably(fs: Filesystem, directory: str) -> None:
     """Syncs even the folders that exist, since whoever made them may not have."""
     fs.recursively_create_dir(directory)
     while (parent := uri.split(directory)[0]) != directory:
@@ -100,7 +100,7 @@ class Transaction:
         index_url = prefix + paths.INDEX_SUFFIX
         base = current_stamp(fs, index_url)
         if base is None and not fs.capabilities.implicit_directories:
-            _create_durably(fs, directory)
+            create_durably(fs, directory)
         children = paths.children(directory, name)
         if base is None and children.get(name):
             raise paths.names_a_folder(prefix)

@@ -13,7 +13,8 @@ from tffs.checkpoint import boxes, dtypes
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats import messages, objects
 from tffs.checkpoint.formats.crc import crc
-from tffs.checkpoint.formats.index import LARGE_SIZE, NewEntries
+from tffs.checkpoint.formats.index import LARGE_SIZE
+from tffs.checkpoint.formats.new_index import NewEntries
 from tffs.checkpoint.formats.wire import bounds_of
 from tffs.checkpoint.layout import Layout
 from tffs.checkpoint.transfers import bytes_of, chunk_size_for

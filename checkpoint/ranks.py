@@ -9,7 +9,7 @@ from typing import Any
 from tffs import errors, uri
 from tffs.checkpoint import paths, tree
 from tffs.checkpoint.commit import MAX_SHARDS, SHARD_IDS, Transaction, shard_id_of
-from tffs.checkpoint.formats.index import NewEntries, encode_metadata
+from tffs.checkpoint.formats.new_index import NewEntries, encode_metadata
 from tffs.checkpoint.layout import Layout
 from tffs.checkpoint.tensor_writer import SlicedTensor, list_slices
 from tffs.checkpoint.writer import BaseWriter

@@ -15,7 +15,7 @@ from tffs.checkpoint.boxes import Box
 from tffs.checkpoint.bundle_data import MAX_ARRAY_RANK
 from tffs.checkpoint.data_writer import DataWriter, NumberStream
 from tffs.checkpoint.dtypes import Array, DType, Shape
-from tffs.checkpoint.formats.index import NewEntries
+from tffs.checkpoint.formats.new_index import NewEntries
 from tffs.checkpoint.formats.slices import encode_slices, slice_key
 from tffs.checkpoint.layout import why_unsliceable
 from tffs.checkpoint.values import Chunked, ChunkStream, as_tensor

@@ -12,7 +12,7 @@ from tffs import errors, uri
 from tffs.checkpoint import boxes, dtypes, paths, tree
 from tffs.checkpoint.commit import OPEN_ENDED_COUNT, Transaction, is_staging
 from tffs.checkpoint.data_writer import DataWriter, stored_size
-from tffs.checkpoint.formats.index import encode_metadata
+from tffs.checkpoint.formats.new_index import encode_metadata
 from tffs.checkpoint.frameworks import is_dask_array_type
 from tffs.checkpoint.layout import ALIGNMENT, Layout
 from tffs.checkpoint.tensor_writer import TensorWriter, list_slices

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import paths
-from tffs.checkpoint.commit import _create_durably
+from tffs.checkpoint.commit import create_durably
 from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
@@ -58,7 +58,7 @@ def _has_v1_shards(prefix: str) -> bool:
 def create_parent(url: str) -> None:
     fs = filesystem_for(url)
     if not fs.capabilities.implicit_directories:
-        _create_durably(fs, uri.split(url)[0])
+        create_durably(fs, uri.split(url)[0])
 
 
 def meta_url(prefix: str) -> str:
