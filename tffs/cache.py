@@ -8,6 +8,8 @@ Invariants:
   fetch. If it fails, only the claimant gets the error, and the next reader claims the block anew.
 - Finished blocks never hold more than `max_bytes`. One that is dropped or evicted still serves the
   readers that have it, and is not put back.
+- The collector may close a file on the thread that holds the lock. So a drop that finds the lock
+  taken is queued, and takes effect before the next look-up.
 """
 
 import functools
@@ -15,7 +17,7 @@ import os
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -100,7 +102,7 @@ _File = tuple[str, Hashable]  # A path, and a version or an open file's token.
 class BlockCache:
     """The blocks of one filesystem. Safe to share between threads, and empty after a fork.
 
-    The caller holds `lock` to use `counts`, `find`, `claim` and `drop_file`.
+    The caller holds `lock` to use `counts`, `find` and `claim`.
     """
 
     def __init__(
@@ -119,26 +121,34 @@ class BlockCache:
         self.lock = threading.Lock()
         self._files: dict[_File, dict[int, _Block]] = {}
         self._by_age: OrderedDict[tuple[_File, int], int] = OrderedDict()  # Finished; their sizes.
+        self._drops: deque[Callable[[_File], bool]] = deque()
         self.counts = Statistics()
 
     def statistics(self) -> Statistics:
         with self.lock:
+            self._apply_drops()
             return replace(self.counts)
 
     def drop(self, path: str, beneath: bool = False) -> None:
         """Forgets a file, and if asked, all that is beneath a directory of that name."""
         prefix = path.rstrip("/") + "/"
-        self._drop(lambda file: file[0] == path or (beneath and file[0].startswith(prefix)))
+        self.drop_if(lambda file: file[0] == path or (beneath and file[0].startswith(prefix)))
 
     def clear(self) -> None:
-        self._drop(lambda _: True)
+        self.drop_if(lambda _: True)
 
-    def _drop(self, matches: Callable[[_File], bool]) -> None:
-        with self.lock:
-            for file in [*filter(matches, self._files)]:
-                self.drop_file(file)
+    def drop_if(self, matches: Callable[[_File], bool]) -> None:
+        self._drops.append(matches)
+        if not self.lock.locked():  # Then this thread is not its holder.
+            with self.lock:
+                self._apply_drops()
 
-    def drop_file(self, file: _File) -> None:
+    def _apply_drops(self) -> None:
+        while self._drops:
+            for file in [*filter(self._drops.popleft(), self._files)]:
+                self._drop_file(file)
+
+    def _drop_file(self, file: _File) -> None:
         for index in self._files.pop(file, ()):
             self.counts.bytes_held -= self._by_age.pop((file, index), 0)
 
@@ -150,11 +160,13 @@ class BlockCache:
 
     def find(self, file: _File, index: int) -> _Block | None:
         """Makes the block the most recent. Meeting a stale one drops its whole file."""
+        if self._drops:
+            self._apply_drops()
         block = self._files.get(file, {}).get(index)
         if block is not None and block.data is not None:
             limit = self.settings.max_staleness
             if limit and self._clock() - block.fetched_at > limit:
-                self.drop_file(file)
+                self._drop_file(file)
                 return None
             self._by_age.move_to_end((file, index))
         return block
@@ -242,8 +254,7 @@ class CachedReader:
 
     def close(self) -> None:
         if not self._is_versioned:
-            with self._cache.lock:
-                self._cache.drop_file(self._file)
+            self._cache.drop_if(self._file.__eq__)
 
     def _block(self, fetch: Fetch, index: int, needed: int, is_sequential: bool) -> bytes | None:
         """A block's content, or None if the read should go around the cache."""

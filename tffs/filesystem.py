@@ -97,6 +97,7 @@ class Filesystem:
         self._call("delete_dir", url)
 
     def delete_recursively(self, url: str) -> None:
+        defaults.check_deletable(self, url)
         try:
             self._call("delete_recursively", url)
         finally:

@@ -43,6 +43,21 @@ def test_a_size_of_zero_turns_it_off(block_size, blocks):
     assert storage.reads == [(3, 2), (3, 2)]
 
 
+@pytest.mark.timeout(30)
+def test_the_collector_may_close_files_on_the_thread_that_holds_the_lock(configure, tmp_path):
+    path = tmp_path / "a"
+    path.write_bytes(b"0123456789")
+    fs = configure("file", cache_block_size=4, cache_max_bytes=100)
+    with fs.new_random_access_file(str(path)) as file:
+        file.read(0, 2)
+        writer = fs.new_appendable_file(str(path))
+        file.read(0, 2)
+        with fs.cache.lock:
+            file.close()
+            writer.close()
+    assert fs.cache_statistics().bytes_held == 0
+
+
 def test_tensorflows_variables_apply_and_options_override_them(monkeypatch):
     monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "2")
     monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "10")
