@@ -7,11 +7,10 @@ metadata `hdi_isfolder`, which is also how an account with a hierarchical namesp
 import contextlib
 import inspect
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from tffs import errors
+from tffs import errors, parallel
 from tffs.ops import FileStatistics
 from tffs.plugins import replies
 from tffs.plugins.objects import ObjectFilesystem
@@ -27,6 +26,7 @@ from tffs.plugins.store import (
     missing_extra,
     with_fsspec_config,
 )
+from tffs.plugins.transport import in_slices
 
 _FOLDER = "hdi_isfolder"
 _COPY_POLL_SECONDS = 0.25
@@ -101,6 +101,8 @@ def _translate(error: Exception, container: str, endpoint: str) -> errors.TffsEr
         return replies.missing_bucket(container)
     if code == "BlobAlreadyExists":
         return errors.ConflictError("the blob exists")
+    if code == "CannotVerifyCopySource":  # As between two accounts.
+        return errors.ConflictError("the server cannot read the source")
     if code in ("Md5Mismatch", "Crc64Mismatch"):
         return errors.UnavailableError("the upload was damaged on its way")
     if code in _BAD_CREDENTIALS:
@@ -112,6 +114,21 @@ def _translate(error: Exception, container: str, endpoint: str) -> errors.TffsEr
     if isinstance(error, exceptions.AzureError):
         return replies.error_for_failure(error.inner_exception or error, endpoint)
     return errors.translate(error)
+
+
+def _new_session() -> Any:
+    import requests
+
+    class SlicingAdapter(requests.adapters.HTTPAdapter):
+        def send(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
+            if isinstance(request.body, bytes):
+                request.body = in_slices(request.body)
+            return super().send(request, *arguments, **keywords)
+
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, SlicingAdapter(pool_maxsize=64))
+    return session
 
 
 class _Sink:
@@ -140,15 +157,11 @@ class _AzureStore(Store):
     def _connect(self, bucket: str) -> Any:
         """`bucket` is a container, or `container@account.dfs.core.windows.net`."""
         try:
-            import requests
             from azure.storage.blob import BlobServiceClient
         except ImportError:
             raise missing_extra("adlfs", "azure") from None
-        session = requests.Session()
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
         tuning = {
-            "session": session,
+            "session": _new_session(),
             "retry_total": 0,
             "connection_timeout": self._timeout / 2,
             "read_timeout": self._timeout,
@@ -187,6 +200,8 @@ class _AzureStore(Store):
 
     @contextlib.contextmanager
     def blob(self, key: Key) -> Iterator[Any]:
+        if "\\" in key.name:
+            raise errors.InvalidArgumentError("Azure takes a backslash for a slash; avoid it")
         with self.container(key.bucket) as container:
             yield container.get_blob_client(key.name)
 
@@ -243,32 +258,45 @@ class _AzureStore(Store):
         return _Blocks(self, write)
 
     def delete(self, key: Key) -> None:
-        if key.name.endswith("/"):
-            folder = Key(key.bucket, key.name[:-1])
-            with contextlib.suppress(errors.NotFoundError):
-                if self.head(folder).statistics.is_directory:
-                    self.delete(folder)
-        with self.blob(key) as blob:
+        if not key.name.endswith("/"):
+            with self.blob(key) as blob:
+                blob.delete_blob()
+            return
+        folder = Key(key.bucket, key.name[:-1])
+        with contextlib.suppress(errors.NotFoundError):
+            if self.head(folder).statistics.is_directory:
+                self.delete(folder)
+        # Other tools mark a folder with this name, which a hierarchical namespace refuses.
+        with contextlib.suppress(errors.InvalidArgumentError), self.blob(key) as blob:
             blob.delete_blob()
 
     def copy(self, source: Key, statistics: FileStatistics, target: Key, retry: Retry) -> None:
+        """Azure empties the target when a copy starts, so this only makes new files."""
+
         def start() -> tuple[str, str]:
             condition = {f"source_{k}": v for k, v in _condition(statistics.version).items()}
+            condition |= _condition(ABSENT)
             with self.blob(source) as origin, self.blob(target) as blob:
                 reply = blob.start_copy_from_url(origin.url, **condition)
             return reply["copy_id"], reply["copy_status"]
 
-        def poll() -> tuple[str, str]:
+        def poll() -> str | None:
+            """None if another writer has replaced the target."""
             with self.blob(target) as blob:
                 copy = blob.get_blob_properties().copy
-            return copy.id, copy.status
+            return str(copy.status) if copy.id == copy_id else None
 
-        ours, status = retry(start)
-        current = ours
-        while status == "pending" and current == ours:
-            time.sleep(_COPY_POLL_SECONDS)
-            current, status = retry(poll)
-        if (current, status) != (ours, "success"):
+        status: str | None
+        copy_id, status = retry(start)
+        try:
+            while status == "pending":
+                parallel.pause(_COPY_POLL_SECONDS)
+                status = retry(poll)
+        finally:
+            if status not in ("success", None):
+                with contextlib.suppress(errors.TffsError):
+                    self.delete(target)
+        if status != "success":
             raise errors.AbortedError("the server did not finish the copy; try it again")
 
 

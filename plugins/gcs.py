@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
 _INCOMPLETE = 308
-_REWRITE_STEP = 256 << 20
+_REWRITE_STEP = 64 << 20  # Between regions, a step must end within the time limit.
 
 
 def _crc32c(data: Bytes, earlier: int = 0) -> int:
@@ -60,12 +60,24 @@ def _find_credentials(project: str, token: Any) -> Any:
     except ImportError:
         raise missing_extra("gcsfs", "gcs") from None
     try:
-        return GoogleCredentials(project, "read_write", token or "google_default")
+        if token:
+            return GoogleCredentials(project, "read_write", token)
+        return GoogleCredentials("", "read_write", "google_default")  # It refuses other projects.
     except Exception as error:
         is_named = token or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
         if is_named or not isinstance(error, DefaultCredentialsError):
             raise replies.bad_credentials(f"{type(error).__name__} while loading them") from error
         return None
+
+
+def _error_for_refresh(error: Exception) -> errors.TffsError:
+    """gcsfs calls every failure to renew a token a refusal. Its causes tell an outage apart."""
+    from google.auth.exceptions import TransportError
+
+    causes = list(replies.causes_of(error))
+    if any(isinstance(c, TransportError) or getattr(c, "retryable", False) for c in causes):
+        return errors.UnavailableError("the token server is failing or cannot be reached")
+    return replies.bad_credentials(str(causes[-1]))
 
 
 class _GcsStore(Store):
@@ -111,14 +123,10 @@ class _GcsStore(Store):
     def _authorization(self) -> dict[str, str]:
         headers: dict[str, str] = {}
         if self._credentials is not None:
-            from google.auth.exceptions import TransportError
-
             try:
                 self._credentials.apply(headers)
-            except TransportError:
-                raise errors.UnavailableError("cannot reach the token server") from None
             except Exception as error:
-                raise replies.bad_credentials(str(error)) from None
+                raise _error_for_refresh(error) from None
         return headers
 
     def _url(self, path: str, api: str = "", **query: object) -> str:

@@ -101,6 +101,10 @@ class HttpFilesystem:
     def stat_open_file(self, file: PinnedReader) -> FileStatistics:
         return file.statistics
 
+    def recursively_create_dir(self, url: str) -> None:
+        """A save starts here. The default would take a folder's page for a file in the way."""
+        raise errors.UnimplementedError("a web server is read-only; write elsewhere and upload")
+
     def _retry(self, url: str) -> Retry:
         return self._retry_for(url.split("/")[2])
 

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import inspect
 import posixpath
-import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -60,11 +59,7 @@ class _Writer:
         self._parts.commit()
 
     def cleanup(self) -> None:
-        # A dropped file may be collected on one of its own senders, which an abort waits for.
-        if threading.current_thread().name == "tffs-part":
-            threading.Thread(target=self._parts.abort, name="tffs-abort").start()
-        else:
-            self._parts.abort()
+        self._parts.abort()
 
 
 class ObjectFilesystem:
@@ -79,10 +74,12 @@ class ObjectFilesystem:
         timeout = float(options.pop("timeout", TIMEOUT_SECONDS))
         self._is_conditional = options.pop("conditional_writes", True)
         self._part_size = options.pop("part_size", None)
-        if self._part_size is not None and (
-            self._part_size < uploads.MIN_PART_SIZE or self._part_size % (1 << 20)
+        if self._part_size is not None and not (
+            isinstance(self._part_size, int) and self._part_size in uploads.PART_SIZES
         ):
-            raise errors.InvalidArgumentError("part_size must be whole MiB, and at least 5 MiB")
+            raise errors.InvalidArgumentError(
+                "part_size is in bytes: whole MiB, 5 to 4,000 of them"
+            )
         self._connect = per_process(functools.partial(self.store_class, options, timeout))
 
     @classmethod
@@ -109,6 +106,11 @@ class ObjectFilesystem:
         _, bucket, path = uri.parse(url)
         if not bucket:
             raise errors.InvalidArgumentError("the URL names no bucket")
+        if ":" in bucket and not bucket.startswith("arn:"):  # The error must not show this URL.
+            raise errors.InvalidArgumentError(
+                "a URL cannot hold keys or a port; give those to tffs.configure",
+                f"{self.scheme}://",
+            )
         return bucket + posixpath.normpath("/" + path.lstrip("/")).rstrip("/")
 
     def stat(self, path: str) -> FileStatistics:
@@ -148,15 +150,7 @@ class ObjectFilesystem:
             raise
         except errors.NotFoundError:
             return _Writer(self._parts(path, None, ABSENT))
-        size = old.statistics.length
-        parts = self._parts(path, size, old.statistics.version)
-        try:
-            while (offset := parts.tell()) < size:
-                old.read(offset, parts.reserve(size - offset))
-        except BaseException:
-            parts.abort()
-            raise
-        return _Writer(parts)
+        return _Writer(self._parts_starting_with(old, path, old.statistics.version))
 
     def new_upload(self, path: str, size: int | None, exclusive: bool) -> uploads.ObjectUpload:
         return self._upload(path, size, ABSENT if exclusive else None)
@@ -223,7 +217,7 @@ class ObjectFilesystem:
         def delete(name: str) -> None:
             try:
                 self._delete(Key(marker.bucket, name))
-            except errors.UnavailableError:
+            except (errors.UnavailableError, errors.UnauthenticatedError):
                 raise
             except errors.TffsError as error:
                 failures.append(type(error)(f"cannot delete {name!r}: {error.cause}"))
@@ -237,13 +231,14 @@ class ObjectFilesystem:
             raise failures[0]
 
     def copy_file(self, source: str, target: str) -> None:
-        statistics = self._stat_file(source)
-        if source != target:
-            self._refuse_directory(target)
-            try:
-                self._store.copy(_key(source), statistics, _key(target), self._retry)
-            except errors.ConflictError:
-                raise errors.ReplacedError("the file changed while it was copied") from None
+        file = self.new_random_access_file(source)
+        if source == target:
+            return
+        self._refuse_directory(target)
+        with contextlib.suppress(errors.ConflictError):
+            return self._store.copy(_key(source), file.statistics, _key(target), self._retry)
+        # The store declined. If that is because the source changed, reading it says so.
+        self._parts_starting_with(file, target, None).commit()
 
     def _stat_file(self, path: str) -> FileStatistics:
         statistics = self.stat(path)
@@ -317,3 +312,16 @@ class ObjectFilesystem:
 
     def _parts(self, path: str, size: int | None, replaces: str | None) -> PartWriter:
         return PartWriter(self._upload(path, size, replaces), f"{self.scheme}://{path}")
+
+    def _parts_starting_with(
+        self, file: PinnedReader, path: str, replaces: str | None
+    ) -> PartWriter:
+        size = file.statistics.length
+        parts = self._parts(path, size, replaces)
+        try:
+            while (offset := parts.tell()) < size:
+                file.read(offset, parts.reserve(size - offset))
+        except BaseException:
+            parts.abort()
+            raise
+        return parts

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import http.client
+import inspect
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +63,12 @@ def error_for_failure(failure: BaseException, endpoint: str) -> errors.TffsError
 
     from urllib3.exceptions import ConnectTimeoutError, ProxyError
 
-    causes = list(_causes(failure))
+    causes = list(causes_of(failure))
+    if isinstance(causes[-1], UnicodeEncodeError) or "header value" in str(causes[-1]):
+        # The cause would show the value.
+        return errors.InvalidArgumentError(
+            "a key, token or header has a character that HTTP forbids, such as a final line break"
+        )
     root = uri.redact(str(causes[-1]).partition("?")[0] or type(causes[-1]).__name__)
     scheme, host, _ = uri.parse(endpoint)
     origin = f"{scheme}://{host.rpartition('@')[2].partition('?')[0]}"
@@ -79,10 +86,14 @@ def error_for_failure(failure: BaseException, endpoint: str) -> errors.TffsError
     return errors.UnavailableError(f"the connection to {origin} failed: {root}")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Stops short of any exception that a caller happens to be handling."""
+    callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
     while error is not None:
         yield error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if error is not None and error.__traceback__ and error.__traceback__.tb_frame in callers:
+            return
 
 
 def check_range(status: int, headers: Mapping[str, str], offset: int, size: int) -> None:
@@ -97,10 +108,11 @@ def check_range(status: int, headers: Mapping[str, str], offset: int, size: int)
 
 def receive_range(reply: BaseHTTPResponse, offset: int, buffer: memoryview, endpoint: str) -> None:
     """Fills the buffer from the reply to a ranged GET, or raises."""
+    from urllib3.exceptions import HTTPError
+
     try:
         check_range(reply.status, reply.headers, offset, len(buffer))
-        # urllib3's own `readinto` copies twice; the reply that it wraps reads straight in.
-        source: Any = getattr(reply, "_fp", reply)
+        source = _direct_reader(reply, len(buffer))
         try:
             while buffer:
                 count = source.readinto(buffer)
@@ -108,13 +120,23 @@ def receive_range(reply: BaseHTTPResponse, offset: int, buffer: memoryview, endp
                     raise ConnectionError("the reply was cut short")
                 buffer = buffer[count:]
             source.read(1)  # Takes the end mark of a chunked reply.
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, http.client.HTTPException, HTTPError) as error:
             raise error_for_failure(error, endpoint) from None
     except BaseException:
         reply.close()
         raise
     finally:
         reply.release_conn()
+
+
+def _direct_reader(reply: BaseHTTPResponse, size: int) -> Any:
+    """urllib3's own `readinto` copies twice; the reply that it wraps reads straight in.
+
+    That one is private, so it is used only if it has the whole body still to give.
+    """
+    wrapped = getattr(reply, "_fp", None)
+    is_whole = isinstance(wrapped, http.client.HTTPResponse) and wrapped.length == size
+    return wrapped if is_whole else reply
 
 
 def range_header(offset: int, buffer: memoryview) -> str:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from tffs import errors
+from tffs import errors, parallel
 
 RETRY_SECONDS = 120.0
 TIMEOUT_SECONDS = 20.0
@@ -59,7 +59,7 @@ class Retry:
                     cause = f"{error.cause} (gave up after try {tries}, {now - start:.1f} s)"
                     raise errors.UnavailableError(cause) from error
                 ceiling = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(tries - 1, 16))
-                time.sleep(min(_jitter.uniform(ceiling / 2, ceiling), deadline - now))
+                parallel.pause(min(_jitter.uniform(ceiling / 2, ceiling), deadline - now))
             except errors.NotFoundError:
                 self._has_answered = True
                 raise

@@ -22,6 +22,7 @@ from tffs.plugins.store import ABSENT, WRITE_ID, Head, Key, Page, Store, Write
 from tffs.plugins.uploads import PartSizes, publish
 
 _COPY_PART_SIZE = 128 << 20
+_DIRECTORY_BUCKET = "--x-s3"
 _BAD_CREDENTIALS = (
     "ExpiredToken",
     "InvalidAccessKeyId",
@@ -124,7 +125,7 @@ def _translate(error: Exception, bucket: str, endpoint: str) -> errors.TffsError
             return replies.missing_bucket(bucket)
         if code in _BAD_CREDENTIALS:
             return replies.bad_credentials(detail)
-        if code in _TRANSIENT:
+        if code in _TRANSIENT or "Throttl" in code:  # KMS and STS throttle with status 400.
             return errors.UnavailableError(f"the server replied {detail}")
         return replies.error_for_status(status, detail)
     if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
@@ -233,11 +234,15 @@ class _S3Store(Store):
         parameters = {"Delimiter": "/"} if delimited else {}
         if token:
             parameters["ContinuationToken"] = token
-        reply = self.call("list_objects_v2", prefix, MaxKeys=limit, **parameters)
+        asked = prefix
+        if prefix.bucket.endswith(_DIRECTORY_BUCKET):  # It lists only whole folders.
+            asked = Key(prefix.bucket, prefix.name[: prefix.name.rfind("/") + 1])
+        reply = self.call("list_objects_v2", asked, MaxKeys=limit, **parameters)
         if "IsTruncated" not in reply:
             raise errors.FailedPreconditionError("the endpoint does not answer as S3 does")
         names = [entry["Key"] for entry in reply.get("Contents", ())]
         names += [entry["Prefix"] for entry in reply.get("CommonPrefixes", ())]
+        names = [name for name in names if name.startswith(prefix.name)]
         return Page(names, reply["NextContinuationToken"] if reply["IsTruncated"] else None)
 
     def put(self, write: Write, data: memoryview) -> None:

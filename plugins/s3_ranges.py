@@ -19,7 +19,8 @@ _MAX_REQUESTS = 256
 
 class RangeRequests:
     def __init__(self, client: Any) -> None:
-        self._session = client._endpoint.http_session  # It has the client's TLS and proxy settings.
+        # It has the client's TLS and proxy settings. It is private, so reads also work without it.
+        self._session: Any = getattr(getattr(client, "_endpoint", None), "http_session", None)
         self._thread = threading.local()
         self._signed: dict[Hashable, tuple[Any, float]] = {}
         client.meta.events.register("before-send.s3.GetObject", self._add_range)
@@ -27,7 +28,7 @@ class RangeRequests:
     def get(self, name: Hashable, span: str, get_object: Callable[[], Any]) -> Any:
         """The urllib3 reply. `name` stands for all that `get_object`, given no range, asks for."""
         request, expiry = self._signed.get(name, (None, 0))
-        if time.monotonic() < expiry:
+        if self._session and time.monotonic() < expiry:
             request = copy.copy(request)
             request.headers = {**request.headers, "Range": span}
             reply = self._session.send(request).raw

@@ -80,7 +80,10 @@ class Store(Protocol):
     def delete(self, key: Key) -> None: ...
 
     def copy(self, source: Key, statistics: FileStatistics, target: Key, retry: Retry) -> None:
-        """Copies one version within the store, retrying each step, and waits for the end."""
+        """Copies one version within the store, retrying each step, and waits for the end.
+
+        Raises `ConflictError` if that version is gone, or if the store cannot copy it safely.
+        """
 
 
 def with_fsspec_config(options: dict[str, Any], *protocols: str) -> dict[str, Any]:

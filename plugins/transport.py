@@ -6,12 +6,18 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tffs import __version__, uri
+from tffs import __version__, errors, uri
 from tffs.ops import Bytes
 from tffs.plugins import replies
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse, PoolManager
+
+
+def in_slices(body: Bytes) -> list[memoryview]:
+    """The time limit is on each send as a whole, which a long one on a slow link would exceed."""
+    view, step = memoryview(body), 256 << 10
+    return [view[start : start + step] for start in range(0, len(view), step)]
 
 
 class Transport:
@@ -39,10 +45,8 @@ class Transport:
         """With `stream`, a successful reply's body is left for the caller to read."""
         import urllib3
 
-        # Sent in slices, because the time limit is on each send as a whole.
-        view, step = memoryview(body or b""), 256 << 10
-        slices: Any = [view[start : start + step] for start in range(0, len(view), step)] or None
-        length = {} if body is None else {"Content-Length": str(len(view))}
+        slices: Any = in_slices(body) if body else None
+        length = {} if body is None else {"Content-Length": str(len(body))}
         try:
             reply = self._pool(url).urlopen(
                 method,
@@ -57,8 +61,8 @@ class Transport:
                 reply.read(cache_content=True)
                 reply.release_conn()
         except urllib3.exceptions.LocationValueError:
-            raise ValueError("the URL is not valid") from None
-        except urllib3.exceptions.HTTPError as error:
+            raise errors.InvalidArgumentError("the URL is not valid") from None
+        except (urllib3.exceptions.HTTPError, ValueError) as error:
             raise replies.error_for_failure(error, url) from None
         return reply
 

@@ -10,8 +10,7 @@ from tffs.plugins.retry import Retry
 from tffs.plugins.store import ABSENT, Multipart, Store, Write
 
 PART_SIZE = 8 << 20
-MIN_PART_SIZE = 5 << 20
-MAX_PART_SIZE = 4000 << 20
+PART_SIZES = range(5 << 20, 4001 << 20, 1 << 20)  # Every store takes these.
 
 _DOUBLINGS = 3  # Two parts of 64 MiB still fit the memory budget of `tffs.parts`.
 _TIDYING_SECONDS = 3.0
@@ -68,7 +67,7 @@ class PartSizes:
         least = -(-(expected or 0) // (max_parts * 9 // 10) >> 20) << 20
         self._size = max(fixed or PART_SIZE, least)
         self._expected_parts = -(-(expected or 0) // self._size)
-        if self._size > MAX_PART_SIZE:
+        if self._size > PART_SIZES[-1]:
             raise errors.ResourceExhaustedError(f"{expected:,} bytes are too many for one object")
 
     def __call__(self, number: int) -> int:
@@ -86,7 +85,6 @@ class ObjectUpload:
     """The `Upload` of every store. Nothing is sent before the first part is full."""
 
     def __init__(self, store: Store, retry: Retry, write: Write, part_size: PartSizes) -> None:
-
         self.concurrency = store.parts_in_flight
         self.part_size = part_size
         self._store = store
@@ -147,3 +145,10 @@ class ObjectUpload:
             if self._write.replaces == ABSENT:
                 raise errors.AlreadyExistsError("the file exists") from None
             raise conflict(self._write) from None
+        except errors.MissingBucketError:
+            raise
+        except errors.NotFoundError as error:
+            raise errors.AbortedError(
+                "the store dropped the upload, because it expired or another writer changed or "
+                f"deleted the file; write it again ({error.cause})"
+            ) from None

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from tests.cloud.helpers import full_report
 from tests.servers.proxy import error_reply, random_faults
 from tests.servers.web import WebServer
 from tffs import checkpoint, errors
@@ -73,6 +75,17 @@ def test_loading_from_a_web_server(tmp_path, ranges):
     checkpoint.save(tmp_path / "model", tensors, max_shard_size=1 << 20)
     with WebServer(tmp_path, ranges) as server:
         assert equal(checkpoint.load(f"{server.endpoint}/model"), tensors)
+
+
+@pytest.mark.parametrize("name", ["model", "model.index"])
+def test_a_checkpoint_named_by_a_signed_url_is_refused_with_the_reason(tmp_path, name):
+    checkpoint.save(tmp_path / "model", model(1))
+    with (
+        WebServer(tmp_path) as server,
+        pytest.raises(errors.InvalidArgumentError, match="several files") as caught,
+    ):
+        checkpoint.load(f"{server.endpoint}/{name}?signature=hunter2")
+    assert "hunter2" not in full_report(caught.value)
 
 
 def test_many_small_tensors_load_in_few_requests(s3_url, s3_proxy):
@@ -161,6 +174,31 @@ def test_an_exception_after_the_first_tensor_publishes_nothing(s3_server, s3_url
     assert s3_server.names(s3_url) == []
 
 
+@pytest.mark.parametrize("use", ["save", "load"])
+def test_an_interrupt_ends_the_retries_of_every_thread(s3_url, s3_proxy, use):
+    prefix, tensors = f"{s3_url}/model", {"weights": np.ones(9 << 20, np.float32)}
+    if use == "load":
+        checkpoint.save(prefix, tensors)
+    failures, main = itertools.count(1), threading.get_ident()
+
+    def fail_then_interrupt(request):
+        if "partNumber" in request.query or (request.method == "GET" and ".data-" in request.path):
+            number = next(failures)
+            if number == 12:
+                signal.pthread_kill(main, signal.SIGINT)
+            return "error" if number < 30 else error_reply(403, "RetriedForTooLong")
+
+    s3_proxy.fault_for = fail_then_interrupt
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            checkpoint.save(prefix, tensors) if use == "save" else checkpoint.load(prefix)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert next(failures) < 30
+    assert use == "load" or "DELETE" in [request.method for request in s3_proxy.requests]
+
+
 def test_a_shard_rolls_over_at_the_stores_limit(s3_server, s3_url, configure):
     configure("s3", max_file_size=1 << 20)
     tensors = {f"w{n}": np.full(100_000, n, np.float32) for n in range(6)}
@@ -224,9 +262,8 @@ def test_finding_the_latest_never_lists_subfolders(s3_server, s3_url, s3_proxy):
     manager.save(1, model(1))
     latest = manager.latest_checkpoint
     before = requests_to_find_it()
-    with ThreadPoolExecutor(4) as threads:  # More than a page of a flat listing.
-        urls = [f"{s3_url}/run/logs_{n % 20}/{n}" for n in range(1100)]
-        list(threads.map(s3_server.put, urls, itertools.repeat(b"")))
+    s3_server.put_empty(s3_url, [f"run/logs_{n % 20}/{n}" for n in range(10_000)])
+    assert len(filesystem_for(s3_url).get_children(f"{s3_url}/run/logs_19")) == 500
     assert requests_to_find_it() <= before
     assert all(r.query["delimiter"] == "/" for r in s3_proxy.requests if "list-type" in r.query)
 

@@ -41,6 +41,7 @@ class TestAzure(ObjectStoreConformance):
 
 class TestHttp(FilesystemConformance):
     large_size = (3 << 20) + 13
+    unimplemented = frozenset({"recursively_create_dir"})
     ranges = True
 
     @pytest.fixture

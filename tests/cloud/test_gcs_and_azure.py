@@ -54,6 +54,35 @@ def test_gcs_sends_a_token_and_renews_it(gcs_url, gcs_proxy, configure):
     assert sent == [("Bearer token-0", "payer"), ("Bearer token-1", "payer")]
 
 
+@pytest.mark.parametrize("failure", ["unreachable", "busy", "refused"])
+def test_gcs_waits_for_a_token_server_unless_it_refuses(gcs_url, configure, failure):
+    from google.auth.credentials import Credentials
+    from google.auth.exceptions import RefreshError, TransportError
+
+    class FailingOnce(Credentials):
+        def refresh(self, request):
+            self.token = "token"
+            cause = TransportError() if failure == "unreachable" else None
+            raise RefreshError("invalid_grant", retryable=failure == "busy") from cause
+
+    fs = configure("gs", token=FailingOnce())
+    if failure == "refused":
+        with pytest.raises(errors.UnauthenticatedError, match="invalid_grant"):
+            fs.stat(gcs_url)
+    assert fs.is_directory(gcs_url)
+
+
+def test_gcs_bills_a_project_other_than_the_credentials(gcs_url, gcs_proxy, configure, monkeypatch):
+    from google.oauth2.credentials import Credentials
+
+    with monkeypatch.context() as patch:
+        patch.setattr("google.auth.default", lambda **_: (Credentials("token"), "home"))
+        patch.delenv("STORAGE_EMULATOR_HOST")
+        fs = configure("gs", endpoint_url=gcs_proxy.endpoint, project="payer", requester_pays=True)
+        fs.stat(gcs_url)
+    assert gcs_proxy.requests[0].query["userProject"] == "payer"
+
+
 def test_gcs_is_anonymous_only_where_no_credentials_are_named(
     gcs_url, gcs_proxy, configure, monkeypatch
 ):
@@ -144,6 +173,7 @@ def test_azure_deletes_a_source_only_after_its_copy_succeeded(
 ):
     def pending_then_outcome(request):
         if "x-ms-copy-source" in request.headers:
+            azure_server.put(f"{azure_url}/b", b"")
             status = [("x-ms-copy-id", "1"), ("x-ms-copy-status", outcome)]
             azure_proxy.fault_for = once(Reply(200, b"", status))
             return Reply(202, b"", [("x-ms-copy-id", "1"), ("x-ms-copy-status", "pending")])
@@ -156,6 +186,32 @@ def test_azure_deletes_a_source_only_after_its_copy_succeeded(
         with pytest.raises(errors.AbortedError, match="did not finish the copy"):
             fs.rename_file(f"{azure_url}/a", f"{azure_url}/b")
     assert fs.exists(f"{azure_url}/a") is (outcome == "failed")
+    assert fs.exists(f"{azure_url}/b") is (outcome == "success")
+
+
+@pytest.mark.parametrize("obstacle", ["a target to spoil", "a source out of its reach"])
+def test_azure_copies_through_the_client_where_the_server_should_not(
+    azure_server, azure_url, azure_proxy, obstacle
+):
+    azure_server.put(f"{azure_url}/a", b"data")
+    if obstacle == "a target to spoil":
+        azure_server.put(f"{azure_url}/b", b"old")
+    else:
+        refusal = Reply(401, b"", [("x-ms-error-code", "CannotVerifyCopySource")])
+        azure_proxy.fault_for = once(refusal, lambda r: "x-ms-copy-source" in r.headers)
+    filesystem_for(azure_url).copy_file(f"{azure_url}/a", f"{azure_url}/b")
+    assert azure_server.get(f"{azure_url}/b") == b"data"
+    assert 202 not in [request.status for request in azure_proxy.requests]
+
+
+def test_azure_deletes_directories_in_a_hierarchical_namespace(azure_url, azure_proxy):
+    refusal = Reply(400, b"", [("x-ms-error-code", "InvalidUri")])
+    azure_proxy.fault_for = lambda r: refusal if r.path.endswith("/") else None
+    fs = filesystem_for(azure_url)
+    for delete in (fs.delete_dir, fs.delete_recursively):
+        fs.create_dir(f"{azure_url}/d")
+        delete(f"{azure_url}/d")
+        assert fs.get_children(azure_url) == []
 
 
 def test_azure_follows_pages_and_folder_blobs(azure_server, azure_url, monkeypatch):

@@ -6,7 +6,7 @@ from tests.cloud.helpers import full_report, same, write
 from tests.servers.process import environment
 from tests.servers.proxy import FAULTS, Reply, once
 from tests.servers.web import WebServer
-from tffs import errors
+from tffs import checkpoint, errors
 from tffs.registry import filesystem_for
 from tffs.testing.base import noise
 
@@ -58,6 +58,15 @@ def test_it_is_read_only(server):
     for change in (fs.new_writable_file, lambda url: write(fs, url, b""), fs.delete_file):
         with pytest.raises(errors.UnimplementedError):
             change(server.url)
+    with pytest.raises(errors.UnimplementedError, match="read-only"):
+        checkpoint.save(f"{server.url}/model", {})
+
+
+@pytest.mark.parametrize("token", ["hunter2\n", "hunter2\u2019"])
+def test_a_malformed_header_fails_at_once_and_stays_secret(server, configure, token):
+    with pytest.raises(errors.InvalidArgumentError, match="line break") as caught:
+        configure("http", headers={"Authorization": token}).exists(server.url)
+    assert "hunter2" not in full_report(caught.value)
 
 
 @pytest.mark.parametrize(

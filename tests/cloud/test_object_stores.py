@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from urllib3.connection import HTTPConnection
 
 from tests.cloud.helpers import full_report, holds_in_a_forked_child, same, write
 from tests.servers.proxy import FAULTS, Reply, once
@@ -67,6 +68,19 @@ def test_every_upload_carries_a_checksum(store, data):
     write(store.fs, f"{store.url}/a", data)
     checked = [text for text in seen if "crc32" in text or "content-md5" in text]
     assert len(checked) >= (1 if store.scheme == "gs" or len(data) < 5 << 20 else 3)
+
+
+def test_no_send_is_long_enough_to_time_out_on_a_slow_link(store, monkeypatch):
+    sizes, send = [], HTTPConnection.send
+    monkeypatch.setattr(HTTPConnection, "send", lambda c, d: sizes.append(len(d)) or send(c, d))
+    write(store.fs, f"{store.url}/a", bytes(3 << 20))
+    assert max(sizes) <= 256 << 10 < 3 << 20 <= sum(sizes)
+
+
+def test_an_upload_that_the_store_dropped_is_no_missing_file(store):
+    store.proxy.fault_for = once(Reply(404), is_commit)
+    with pytest.raises(errors.AbortedError, match="write it again"):
+        write(store.fs, f"{store.url}/a", bytes(6 << 20))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -212,6 +226,16 @@ def test_an_outage_is_never_absence(store, configure, fault):
             ask(f"{store.url}/a")
 
 
+def test_a_failure_is_not_blamed_on_an_exception_that_the_caller_handles(store, configure):
+    fs = configure(store.scheme, retry_seconds=0)
+    store.proxy.fault_for = lambda request: "reset"
+    try:
+        raise RuntimeError("the loss diverged")
+    except RuntimeError:
+        with pytest.raises(errors.UnavailableError, match=r"failed: .*(reset|closed)"):
+            fs.stat(f"{store.url}/a")
+
+
 def test_a_missing_bucket_is_named_and_never_created(store):
     url = f"{store.scheme}://no-such-bucket/a"
     for use in (
@@ -258,7 +282,9 @@ def test_a_failed_deletion_is_reported_and_the_rest_go_on(store):
 @pytest.mark.parametrize("name", ["a::b", "a?versionId=1", "a#1", "100%", "back\\slash", "a+b c"])
 def test_names_that_url_parsers_cut_are_literal(store, name):
     if store.scheme == "az" and "\\" in name:
-        pytest.skip("Azure takes a backslash for a slash")
+        with pytest.raises(errors.InvalidArgumentError, match="backslash"):
+            write(store.fs, f"{store.url}/{name}", b"data")
+        return
     write(store.fs, f"{store.url}/{name}", b"data")
     store.fs.rename_file(f"{store.url}/{name}", f"{store.url}/{name}2")
     assert store.fs.get_children(store.url) == [f"{name}2"]
@@ -269,6 +295,20 @@ def test_a_copy_moves_no_data_through_the_client(store):
     store.server.put(f"{store.url}/a", bytes(100_000))
     store.fs.copy_file(f"{store.url}/a", f"{store.url}/b")
     assert sum(request.sent + request.received for request in store.proxy.requests) < 10_000
+
+
+def test_a_copy_of_a_file_that_changes_keeps_its_target(store):
+    def replace_the_source(request):
+        if request.method in ("PUT", "POST"):
+            store.proxy.fault_for = lambda _: None
+            store.server.put(f"{store.url}/a", b"second")
+
+    store.server.put(f"{store.url}/a", b"first")
+    store.server.put(f"{store.url}/b", b"old")
+    store.proxy.fault_for = replace_the_source
+    with pytest.raises(errors.ReplacedError):
+        store.fs.copy_file(f"{store.url}/a", f"{store.url}/b")
+    assert store.server.get(f"{store.url}/b") == b"old"
 
 
 def test_a_child_forked_during_a_read_reads_and_spares_the_parents_upload(store):

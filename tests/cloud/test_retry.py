@@ -11,7 +11,8 @@ from tffs.plugins.retry import Retry, UnreachableError
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    clock = SimpleNamespace(monotonic=lambda: 1 + sum(taken), sleep=taken.append)
+    clock = SimpleNamespace(monotonic=lambda: 1 + sum(taken))
+    monkeypatch.setattr("tffs.parallel.pause", taken.append)
     monkeypatch.setattr("tffs.plugins.retry.time", clock)
     return taken
 

@@ -1,22 +1,25 @@
 """S3's settings, limits and quirks."""
 
 import gc
+import io
 import json
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import fsspec.config
 import pytest
+import urllib3
 
 from tests.cloud.helpers import full_report, same, write
 from tests.servers import s3
 from tests.servers.process import environment
 from tests.servers.proxy import FAULTS, Proxy, Reply, error_reply, once
-from tffs import errors, registry
+from tffs import checkpoint, errors, registry
 from tffs.parts import MEMORY_BUDGET
+from tffs.plugins.s3_ranges import RangeRequests
 from tffs.plugins.uploads import ObjectUpload, PartSizes
 from tffs.registry import filesystem_for
 from tffs.testing.base import noise
@@ -133,7 +136,10 @@ def test_a_large_copy_goes_in_parts_and_repeats_only_a_failed_one(
     assert same(s3_server.get(f"{s3_url}/b"), data)
 
 
-def test_a_long_read_is_split_pinned_and_keeps_its_connections(s3_server, s3_url, s3_proxy):
+def test_a_long_read_is_split_pinned_uncopied_and_keeps_its_connections(
+    s3_server, s3_url, s3_proxy, monkeypatch
+):
+    monkeypatch.setattr(urllib3.HTTPResponse, "readinto", None)
     data, fs = noise(17 << 20), filesystem_for(s3_url)
     s3_server.put(f"{s3_url}/a", data)
     assert same(fs.read_file(f"{s3_url}/a"), data)
@@ -155,6 +161,51 @@ def test_reads_that_share_a_signature_survive_each_fault(
         assert len({r.headers["amz-sdk-invocation-id"] for r in s3_proxy.requests[1:]}) == 1
         s3_proxy.fault_for = once(fault)
         assert file.read(5, 4, bulk=True) == b"5678"
+
+
+def test_reads_are_right_without_the_clients_private_parts(
+    s3_server, s3_url, s3_proxy, monkeypatch
+):
+    share_signatures, start_reply = RangeRequests.__init__, urllib3.HTTPResponse.__init__
+
+    def hide_the_session(self, client):
+        share_signatures(self, SimpleNamespace(meta=client.meta))
+
+    def read_ahead(self, *arguments, **keywords):
+        start_reply(self, *arguments, **keywords)
+        if self.status == 206:
+            body = io.BytesIO(self.read())
+            self.read, self.readinto = body.read, body.readinto
+
+    monkeypatch.setattr(RangeRequests, "__init__", hide_the_session)
+    monkeypatch.setattr(urllib3.HTTPResponse, "__init__", read_ahead)
+    s3_server.put(f"{s3_url}/a", b"0123456789")
+    with filesystem_for(s3_url).new_random_access_file(f"{s3_url}/a") as file:
+        assert [file.read(0, 2, bulk=True), file.read(2, 3, bulk=True)] == [b"01", b"234"]
+
+
+def test_throttling_by_the_key_service_is_retried(s3_server, s3_url, s3_proxy):
+    s3_proxy.fault_for = once(error_reply(400, "KMS.ThrottlingException"))
+    write(filesystem_for(s3_url), f"{s3_url}/a", b"data")
+    assert s3_server.get(f"{s3_url}/a") == b"data"
+
+
+def test_a_directory_bucket_is_listed_by_whole_folders(s3_proxy, configure):
+    keys = "".join(f"<Contents><Key>d/{name}</Key></Contents>" for name in ("model.index", "log"))
+    page = f"<ListBucketResult><IsTruncated>false</IsTruncated>{keys}</ListBucketResult>"
+    s3_proxy.fault_for = lambda request: Reply(200, page.encode())
+    fs = configure("s3", anon=True)
+    assert fs.scan_dir("s3://a--usw2-az1--x-s3/d", "model.") == {"model.index": False}
+    assert s3_proxy.requests[-1].query["prefix"] == "d/"
+
+
+def test_renaming_a_directory_spares_what_no_path_can_name(s3_server, s3_url):
+    for name in ("d/a/b", "d/a", "d/c"):
+        s3_server.put(f"{s3_url}/{name}", name.encode())
+    with pytest.raises(errors.FailedPreconditionError, match="not empty"):
+        filesystem_for(s3_url).rename_file(f"{s3_url}/d", f"{s3_url}/e")
+    kept = [s3_server.get(f"{s3_url}/{name}") for name in ("d/a/b", "e/a", "e/c")]
+    assert kept == [b"d/a/b", b"d/a", b"d/c"]
 
 
 def test_a_server_that_ignores_if_match_cannot_mix_versions(s3_server, s3_url, s3_proxy):
@@ -181,8 +232,7 @@ def test_a_store_without_conditional_writes_says_how_to_use_it(s3_url, s3_proxy,
 
 def test_listings_go_past_one_page(s3_server, s3_url):
     names = [f"{number:04}" for number in range(1005)]
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda name: s3_server.put(f"{s3_url}/d/{name}", b""), names))
+    s3_server.put_empty(s3_url, [f"d/{name}" for name in names])
     assert sorted(filesystem_for(s3_url).get_children(f"{s3_url}/d")) == names
 
 
@@ -208,6 +258,26 @@ def test_bad_credentials_fail_at_once_and_stay_secret(minio, s3_url, s3_proxy, c
         fs.exists(f"{s3_url}/a")
     assert "hunter2" not in full_report(caught.value) + repr(fs) + repr(fs.plugin)
     assert len(s3_proxy.requests) <= 2
+
+
+def test_a_token_with_a_line_break_fails_at_once_and_stays_secret(s3_url, configure):
+    fs = configure("s3", key=s3.KEY, secret=s3.SECRET, token="hunter2\n", retry_seconds=0)
+    with pytest.raises(errors.InvalidArgumentError, match="line break") as caught:
+        fs.exists(f"{s3_url}/a")
+    assert "hunter2" not in full_report(caught.value)
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "a/hunter2"])
+def test_keys_in_a_url_are_refused_and_stay_secret(s3_server, secret):
+    with pytest.raises(errors.InvalidArgumentError, match="cannot hold keys") as caught:
+        checkpoint.load(f"s3://key:{secret}@bucket/model")
+    assert "hunter2" not in full_report(caught.value)
+
+
+@pytest.mark.parametrize("size", [8, "8", 8e6, (8 << 20) + 1, 6 << 30])
+def test_a_part_size_that_a_store_would_refuse_is_refused(configure, size):
+    with pytest.raises(errors.InvalidArgumentError, match="part_size is in bytes"):
+        configure("s3", part_size=size)
 
 
 def test_no_credentials_suggests_anonymous_access(minio, s3_server, s3_url, configure):

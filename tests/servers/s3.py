@@ -7,9 +7,11 @@ with s3_server() as server:
 import contextlib
 import functools
 import http.client
+import io
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 import uuid
 
@@ -48,6 +50,23 @@ class S3Server:
     def put(self, url, data):
         bucket, _, key = url.removeprefix("s3://").partition("/")
         self.client.put_object(Bucket=bucket, Key=key, Body=data)
+
+    def put_empty(self, bucket_url, names):
+        """Many objects, quickly: MinIO unpacks an archive of them."""
+        if not has_minio():
+            for name in names:
+                self.put(f"{bucket_url}/{name}", b"")
+            return
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for name in names:
+                tar.addfile(tarfile.TarInfo(name))
+        self.client.put_object(
+            Bucket=bucket_url[5:],
+            Key="archive.tar",
+            Body=archive.getvalue(),
+            Metadata={"Snowball-Auto-Extract": "true"},
+        )
 
     def get(self, url):
         bucket, _, key = url.removeprefix("s3://").partition("/")
