@@ -11,7 +11,6 @@ INDEX_SUFFIX = ".index"
 META_SUFFIX = ".meta"
 DATA_SUFFIX = re.compile(r"\.data-([0-9]{5,})-of-([0-9]{5,})\Z")
 V1_SHARD_SUFFIX = re.compile(r"(?<!\.data)-(?:[0-9]{5}|\?{5})-of-([0-9]{5})\Z")
-_COLLAPSED_URL = re.compile(rf"({uri.SCHEME.pattern}):/(?!/)")
 
 
 def data_url(prefix: str, shard_id: int, shard_count: int) -> str:
@@ -26,12 +25,7 @@ def expand(path: uri.PathLike) -> str:
         raise errors.InvalidArgumentError(f"expected a path, not {type(path).__name__}") from None
     if not url or "\0" in url:
         raise errors.InvalidArgumentError(f"{url!r} is not a path")
-    # Taken as a local path, it would send a checkpoint to a folder named `s3:`.
-    if (collapsed := _COLLAPSED_URL.match(url)) and len(collapsed[1]) > 1:
-        raise errors.InvalidArgumentError(
-            f"the URL starts with `{collapsed[0]}`, not `{collapsed[0]}/`; pathlib and normpath "
-            "drop that slash, so keep a URL in a str"
-        )
+    filesystem_for(url)  # Refuses a mangled URL, before `absolute` makes a local path of it.
     return url
 
 
