@@ -132,7 +132,8 @@ def describe_gap(shape: Shape, boxes: Sequence[Box]) -> str | None:
     low, high = np.zeros(len(shape), np.int64), np.array(shape, np.int64)
 
     def sides(low: Array, high: Array) -> Array:
-        return (np.minimum(stops, high) - np.maximum(starts, low)).clip(0)
+        lengths: Array = (np.minimum(stops, high) - np.maximum(starts, low)).clip(0)
+        return lengths
 
     # Halve the region, keeping a half that is short of elements, until no box reaches into it.
     while (inside := sides(low, high).all(axis=1)).any():
