@@ -1,7 +1,7 @@
 """Reading a bundle's data files: neighbouring small pieces share a request, large ones split."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -9,13 +9,22 @@ import numpy as np
 
 from tffs import errors, parallel
 from tffs.checkpoint import dtypes, paths
-from tffs.checkpoint.dtypes import Array
+from tffs.checkpoint.casts import copy_values
+from tffs.checkpoint.dtypes import Array, DType
 from tffs.checkpoint.formats import identify, objects
 from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.formats.index import Entry, Index
 from tffs.checkpoint.formats.table import ReadRange, damaged
 from tffs.checkpoint.open_files import OpenFiles
-from tffs.checkpoint.store import Piece, Report, Request, raise_fault, read_exactly, read_range
+from tffs.checkpoint.store import (
+    Piece,
+    Report,
+    Request,
+    Span,
+    raise_fault,
+    read_exactly,
+    read_range,
+)
 from tffs.checkpoint.transfers import Chunks, Scratch, Transfer, to_native_order
 from tffs.files import RandomAccessFile
 from tffs.filesystem import Filesystem
@@ -37,7 +46,9 @@ class BundleData:
         index: Index,
         verify: bool,
         check_current: Callable[[], None],
+        urls: Mapping[int, str] | None = None,
     ) -> None:
+        """`urls` has, by shard, any file that is not under its usual name."""
         self._fs = fs
         self._prefix = prefix
         self._index = index
@@ -45,7 +56,7 @@ class BundleData:
         # Without checksums, only the index can show that a data file is from a later save.
         self._after_opening: Callable[[], None] = (lambda: None) if verify else check_current
         self._files = OpenFiles(fs, self._after_opening)
-        self._urls: dict[int, str] = {}
+        self._urls = dict(urls or {})
         self._shard_sizes: dict[int, int] = {}
         self._chunks: dict[int, Chunks | None] = {}  # By row.
         self._threads = fs.capabilities.concurrency
@@ -58,6 +69,10 @@ class BundleData:
 
     def close(self) -> None:
         self._files.close()
+
+    def span(self, row: int) -> Span:
+        entry = self._index.entry(row)
+        return Span(partial(self._file, entry.shard), entry.offset, entry.checksum)
 
     def check_stored(self, pieces: Sequence[Piece], report: Report) -> list[Piece]:
         entries = [self._index.entry(piece.location) for piece in pieces]
@@ -88,11 +103,18 @@ class BundleData:
             return None
         return _array_over(self._index.shape(row), dtypes.from_enum(entry.dtype).dtype, payload)
 
-    def read_small_arrays(self, rows: Array) -> Array:
+    def read_small_arrays(self, rows: Array, floats_as: DType | None) -> Array:
         """An object array of plain tensors. Each owns its bytes, so none keeps another alive."""
         arrays = np.empty(len(rows), object)
         numbers = self._index.entries["dtype"][rows]
         numpy_types = {n: dtypes.from_enum(n).dtype for n in set(numbers.tolist())}
+        floats = [n for n in numpy_types if dtypes.from_enum(n).is_floating]
+
+        def cast(positions: Array, target: np.dtype) -> None:
+            for position in positions[np.isin(numbers[positions], floats)].tolist():
+                if (stored := arrays[position]).dtype != target:
+                    arrays[position] = np.empty(stored.shape, target)
+                    copy_values(arrays[position], stored, self._index.keys[rows[position]])
 
         def deliver(positions: Array, payloads: list[_Payload]) -> None:
             self._verify_payloads(rows[positions], payloads, raise_fault)
@@ -100,6 +122,8 @@ class BundleData:
             kinds = map(numpy_types.__getitem__, numbers[positions].tolist())
             made = map(_array_over, shapes, kinds, payloads)
             arrays[positions] = np.fromiter(made, object, len(payloads))
+            if floats_as is not None:  # At once, so that the stored values do not pile up.
+                cast(positions, floats_as.dtype)
 
         self._run(self._small_tasks(self._stored_rows(rows, raise_fault), deliver))
         return arrays

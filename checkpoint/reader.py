@@ -17,7 +17,7 @@ from tffs.checkpoint.formats.index import decode_name, encode_name
 from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.graph import OBJECT_GRAPH_KEY, ObjectGraph, variable_key
 from tffs.checkpoint.indexing import parse_index
-from tffs.checkpoint.store import Piece, Request, Store, TensorInfo, raise_fault
+from tffs.checkpoint.store import Piece, Request, Span, Store, TensorInfo, raise_fault
 from tffs.checkpoint.values import as_target
 
 Name = str | bytes
@@ -57,8 +57,8 @@ class CheckpointReader:
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
         return dict(zip(self._store.names, self._store.dtypes(), strict=True))
 
-    def has_tensor(self, name: Name) -> bool:
-        return _as_text(name) in self._store
+    def has_tensor(self, tensor_str: Name) -> bool:
+        return _as_text(tensor_str) in self._store
 
     def info(self, name: Name) -> TensorInfo:
         known = self._known(name)
@@ -67,16 +67,24 @@ class CheckpointReader:
         except errors.TffsError as error:
             raise error.at(self._store.url, known)
 
+    def infos(self) -> list[TensorInfo]:
+        """Of every tensor, in order."""
+        return self._store.infos()
+
+    def span(self, name: Name) -> Span | None:
+        """Where a tensor lies, if it is stored as it is in memory. It is for streaming tools."""
+        return self._store.span(self._known(name))
+
     def debug_string(self) -> bytes:
         lines = []
-        for name, dtype, shape, _, slice_count in map(self.info, self):
+        for name, dtype, shape, _, slice_count in self.infos():
             note = f", {slice_count} slices" if slice_count and self.format == "V1" else ""
             lines.append(f"{name} ({dtype.enum_name}) [{','.join(map(str, shape))}]{note}\n")
         return encode_name("".join(lines))
 
-    def get_tensor(self, name: Name, dtype: Any = None) -> Any:
+    def get_tensor(self, tensor_str: Name, dtype: Any = None) -> Any:
         """As in TensorFlow: an array, but a NumPy scalar or `bytes` for rank 0."""
-        known = self._known(name)
+        known = self._known(tensor_str)
         array = self._guarded(self._store.read_one_plain, known) if dtype is None else None
         if array is None:
             array = self._read(known, None, dtype)
@@ -268,12 +276,8 @@ class CheckpointReader:
     ) -> dict[str, Array]:
         if target is not None and not target.is_floating:
             raise errors.InvalidArgumentError(f"dtype must be floating-point, not {target.name}")
-        tensors: dict[str, Any] = self._store.read_plain(names, mmap and target is None)
+        tensors: dict[str, Any] = self._store.read_plain(names, mmap, target)
         infos = [self.info(name) for name, array in tensors.items() if array is None]
-        if target is not None:
-            for name, array in tensors.items():
-                if array is not None and dtypes.as_dtype(array.dtype).is_floating:
-                    tensors[name] = array.astype(target.dtype, copy=False)
         if infos:
             tensors.update(self._assemble(infos, target))
         if mmap:
@@ -339,7 +343,18 @@ class TensorSlicer:
 
 
 def _open_store(path: uri.PathLike, verify: bool) -> tuple[Store, str]:
-    prefix, v1_files = sources.resolve(path)
+    """A trainer can prune a folder's latest checkpoint between finding it and opening it."""
+    source = sources.resolve(path)
+    while True:
+        try:
+            return _open_source(source, verify)
+        except errors.NotFoundError:
+            if source == (source := sources.resolve(path)):
+                raise
+
+
+def _open_source(source: sources.Source, verify: bool) -> tuple[Store, str]:
+    prefix, v1_files = source
     if not v1_files:
         return BundleStore(paths.absolute(prefix), verify), prefix
     from tffs.checkpoint.v1 import V1Store

@@ -10,7 +10,9 @@ import numpy as np
 
 from tffs import errors
 from tffs.checkpoint.boxes import Box, Selection, view
+from tffs.checkpoint.casts import copy_values
 from tffs.checkpoint.dtypes import Array, DType, Shape
+from tffs.checkpoint.formats.crc import crc
 from tffs.files import RandomAccessFile
 
 Report = Callable[[errors.TffsError], None]
@@ -45,6 +47,21 @@ class Piece(NamedTuple):
     """The format's own note of where."""
 
 
+class Span(NamedTuple):
+    """A tensor that lies in a file as it does in memory, and so can be streamed in one pass.
+
+    Whoever reads it must check it, and publish nothing that depends on it before then.
+    """
+
+    file: Callable[[], RandomAccessFile]
+    offset: int
+    checksum: int | None = None
+    """None if the format has none."""
+    initial: int = 0
+    """The checksum of whatever it covers before the tensor."""
+    update: Callable[..., int] = crc
+
+
 class Request(NamedTuple):
     piece: Piece
     selection: Selection | None = None
@@ -56,7 +73,7 @@ class Request(NamedTuple):
         """Copies the selected elements out of the whole piece."""
         if self.out is not None:
             chosen = (slice(r.start, r.stop, r.step) for r in self.selection or ())
-            np.copyto(self.out, view(values, chosen), casting="unsafe")
+            copy_values(self.out, view(values, chosen), self.piece.name)
 
     def deliver_batches(self, batches: Iterable[Sequence[object]]) -> None:
         """Keeps the selected ones of the piece's objects, which arrive in C order."""
@@ -122,10 +139,19 @@ class Store(ABC):
     def fill(self, requests: Sequence[Request], report: Report) -> None:
         """Reads and verifies, in parallel. After a fault, `out` may hold anything."""
 
-    def read_plain(self, names: Sequence[str] | None, mmap: bool) -> dict[str, Array | None]:
+    def infos(self) -> list[TensorInfo]:
+        return list(map(self.info, self.names))
+
+    def span(self, name: str) -> Span | None:
+        """None unless the tensor is stored whole, as it is in memory."""
+        return None
+
+    def read_plain(
+        self, names: Sequence[str] | None, mmap: bool, floats_as: DType | None
+    ) -> dict[str, Array | None]:
         """The tensors that the format has a shortcut for, and None for the others.
 
-        A missing name is a `KeyError`.
+        A missing name is a `KeyError`. Floats are cast to `floats_as`, which rules out `mmap`.
         """
         return dict.fromkeys(self.names if names is None else names)
 

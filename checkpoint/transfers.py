@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tffs.checkpoint import boxes
+from tffs.checkpoint.casts import copy_values
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats.crc import accumulate, crc
-from tffs.checkpoint.store import Request, read_exactly
+from tffs.checkpoint.store import Piece, Request, read_exactly
 from tffs.files import RandomAccessFile
 from tffs.ops import Capabilities
 from tffs.parallel import Task
@@ -103,7 +104,7 @@ class Transfer:
                 data = self._read(start, span)
                 if self._checksum is not None:
                     running = crc(data, running)
-                self._copy(data, window, strides, dtype)
+                self._copy(data, window, strides, request.piece)
             self._parts[first] = running, size
 
         return (partial(copy, *part) for part in _windows(out, 0, strides, self._task_size, dtype))
@@ -123,7 +124,7 @@ class Transfer:
             data = self._read(low * unit, min(high * unit, self._size) - low * unit)
             if chunks and crc(data, int(chunks.running[low])) != chunks.running[high]:
                 self._has_bad_chunk = True
-            self._copy(data[start - low * unit :][:span], window, strides, piece.dtype)
+            self._copy(data[start - low * unit :][:span], window, strides, piece)
 
         limit, max_gap = max(self._request_size, 4 * unit), self._merge_gap + 2 * unit
         windows = _windows(out, first, strides, limit, piece.dtype, max_gap)
@@ -176,10 +177,10 @@ class Transfer:
         for start in range(0, self._size, self._task_size):
             yield partial(read, start, min(start + self._task_size, self._size))
 
-    def _copy(self, data: memoryview, out: Array, strides: Shape, dtype: DType) -> None:
+    def _copy(self, data: memoryview, out: Array, strides: Shape, piece: Piece) -> None:
         if self._is_swapped:
-            to_native_order(data, dtype)
-        np.copyto(out, np.ndarray(out.shape, dtype.dtype, data, 0, strides), casting="unsafe")
+            to_native_order(data, piece.dtype)
+        copy_values(out, np.ndarray(out.shape, piece.dtype.dtype, data, 0, strides), piece.name)
 
 
 def _windows(

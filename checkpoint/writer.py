@@ -135,6 +135,7 @@ class Writer(BaseWriter):
         metadata: Mapping[str, Any] | None = None,
         max_shard_size: int | None = None,
         _shard_sizes: Sequence[int] | None = None,
+        _begin: Callable[[], Transaction] | None = None,
     ) -> None:
         prefix = paths.destination(path)
         try:
@@ -142,7 +143,7 @@ class Writer(BaseWriter):
             layout = Layout(checked_shard_size(max_shard_size))
         except errors.TffsError as error:
             raise error.at(prefix)
-        transaction = Transaction.begin(prefix)
+        transaction = _begin() if _begin else Transaction.begin(prefix)
         sizes: Sequence[int | None] = _shard_sizes or ([] if layout.is_limited else [None])
         self._count = count = len(sizes) or OPEN_ENDED_COUNT
 
@@ -196,8 +197,6 @@ def save(
     A nested mapping is saved with an object graph. Dask's workers write its arrays themselves.
     """
     prefix = paths.destination(path)
-    fs = filesystem_for(prefix)
-    shard_sizes = None
     try:
         tensors, kinds = tree.as_flat(tensors)
         if any(map(is_dask_array_type, kinds)):
@@ -206,16 +205,31 @@ def save(
             if max_shard_size is None:
                 return dask_arrays.save_on_workers(prefix, tensors, metadata)
             tensors = dask_arrays.as_streams(tensors)
-        if not is_staging(fs):  # Files get their final names, and with those their count, at once.
+    except errors.TffsError as error:
+        raise error.at(prefix)
+    save_flat(prefix, tensors, metadata, max_shard_size)
+    return prefix
+
+
+def save_flat(
+    prefix: str,
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None,
+    max_shard_size: int | None,
+    begin: Callable[[], Transaction] | None = None,
+) -> None:
+    """`begin` starts the transaction, for a caller that has seen what it means to replace."""
+    fs, shard_sizes = filesystem_for(prefix), None
+    if not is_staging(fs):  # Files get their final names, and with those their count, at once.
+        try:
             max_shard_size, shard_sizes = _plan_shards(
                 tensors, checked_shard_size(max_shard_size), fs.capabilities.max_file_size
             )
-    except errors.TffsError as error:
-        raise error.at(prefix)
+        except errors.TffsError as error:
+            raise error.at(prefix)
     options: dict[str, Any] = {"metadata": metadata, "max_shard_size": max_shard_size}
-    with Writer(prefix, **options, _shard_sizes=shard_sizes) as writer:
+    with Writer(prefix, **options, _shard_sizes=shard_sizes, _begin=begin) as writer:
         writer.add_all(tensors)
-    return prefix
 
 
 def _plan_shards(

@@ -15,6 +15,7 @@ from tffs.checkpoint.dtypes import Array, DType
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import saving
+from tffs.checkpoint.tools.destinations import PrefixDestination
 from tffs.checkpoint.tools.opening import open_any
 from tffs.checkpoint.tools.streaming import Progress, Results, blocks, stream
 
@@ -40,11 +41,13 @@ def average(
     factors = [1.0] * len(sources) if weights is None else list(map(float, weights))
     if len(factors) != len(sources) or not all(0 < weight < math.inf for weight in factors):
         raise errors.InvalidArgumentError(f"give {len(sources)} weights, each above 0")
-    prefix = saving.checked_prefix(destination, overwrite)
+    # Scaling by a power of two changes no result, and keeps sums from overflow and underflow.
+    factors = [math.ldexp(weight, 1 - math.frexp(max(factors))[1]) for weight in factors]
+    target = PrefixDestination.check(destination, overwrite)
     with contextlib.ExitStack() as stack:
         readers = [stack.enter_context(open_any(source)) for source in sources]
         last = readers[-1]
-        infos = list(map(last.info, last))
+        infos = last.infos()
         for reader in readers[:-1]:
             _check_alike(reader, last, infos)
         floats = [info for info in infos if _is_averaged(info.dtype)]
@@ -53,14 +56,14 @@ def average(
         means = stream(readers, floats, progress, partial(_mean, factors, results))
         rest = stack.enter_context(stream([last], others))
         saving.write_checkpoint(
-            prefix,
+            target,
             {info.name: info for info in floats + others},
             chain(results.recycling(stack.enter_context(means)), rest),
             metadata=last.metadata,
             max_shard_size=max_shard_size,
         )
         notes = saving.notes_on_meta(last)
-    return saving.Written(prefix, len(infos), sum(info.nbytes for info in infos), notes)
+    return saving.Written(target.prefix, len(infos), sum(info.nbytes for info in infos), notes)
 
 
 def _is_averaged(dtype: DType) -> bool:

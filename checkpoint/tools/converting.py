@@ -9,6 +9,7 @@ from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools import npz_file, opening, safetensors_file, saving
+from tffs.checkpoint.tools.destinations import FileDestination, PrefixDestination, create_parent
 from tffs.checkpoint.tools.foreign import Note
 from tffs.checkpoint.tools.graph_editing import GraphEditor
 from tffs.checkpoint.tools.names import Names
@@ -37,8 +38,17 @@ def convert(
     """
     if max_shard_size is not None and max_shard_size < 1:
         raise errors.InvalidArgumentError("max_shard_size must be a positive number of bytes")
-    url = _checked_destination(paths.destination(destination), max_shard_size, overwrite)
+    url = paths.destination(destination)
     is_npz, is_safetensors = opening.is_npz(url), opening.is_safetensors(url)
+    if max_shard_size and is_npz:
+        raise errors.InvalidArgumentError("an .npz file cannot be sharded", url)
+    if max_shard_size and is_safetensors:
+        url = url.removesuffix(opening.SHARD_INDEX_SUFFIX) + opening.SHARD_INDEX_SUFFIX
+    target: FileDestination | PrefixDestination
+    if is_npz or is_safetensors:
+        target = FileDestination.check(paths.absolute(url), overwrite)
+    else:
+        target = PrefixDestination.check(url, overwrite)
     with opening.open_any(source) as reader:
         objection: _Objection = _against_checkpoint
         if is_npz or is_safetensors:
@@ -46,31 +56,15 @@ def convert(
         infos, notes = _supported(reader, objection, skip_unsupported)
         notes += saving.notes_on_meta(reader)
         written = saving.Written(url, len(infos), sum(info.nbytes for info in infos), notes)
-        if is_npz or is_safetensors:
-            _export(reader, infos, url, keep_keys, max_shard_size, progress)
+        if isinstance(target, FileDestination):
+            _export(reader, infos, target, keep_keys, max_shard_size, progress)
             return written
         with stream([reader], infos, progress) as parts:
             by_name, metadata = {info.name: info for info in infos}, reader.metadata
             saving.write_checkpoint(
-                url, by_name, parts, metadata=metadata, max_shard_size=max_shard_size
+                target, by_name, parts, metadata=metadata, max_shard_size=max_shard_size
             )
     return written
-
-
-def _checked_destination(url: str, max_shard_size: int | None, overwrite: bool) -> str:
-    if opening.is_npz(url):
-        if max_shard_size:
-            raise errors.InvalidArgumentError("an .npz file cannot be sharded", url)
-        existing = [url] * paths.is_file(url)
-    elif opening.is_safetensors(url):
-        existing = safetensors_file.existing_files(url)
-        if max_shard_size:
-            url = url.removesuffix(opening.SHARD_INDEX_SUFFIX) + opening.SHARD_INDEX_SUFFIX
-    else:
-        return saving.checked_prefix(url, overwrite)
-    if existing and not overwrite:
-        raise saving.already_exists(existing[0])
-    return url
 
 
 def _against_checkpoint(info: TensorInfo) -> str | None:
@@ -103,7 +97,7 @@ def _supported(
     reader: CheckpointReader, objection: _Objection, skip_unsupported: bool
 ) -> tuple[list[TensorInfo], list[str]]:
     infos, refused = [], []
-    for info in map(reader.info, reader):
+    for info in reader.infos():
         if info.name != OBJECT_GRAPH_KEY and (reason := objection(info)):
             refused.append(f"{info.name!r} ({reason})")
         else:
@@ -121,7 +115,7 @@ def _supported(
 def _export(
     reader: CheckpointReader,
     infos: list[TensorInfo],
-    url: str,
+    destination: FileDestination,
     keep_keys: bool,
     max_shard_size: int | None,
     progress: Progress | None,
@@ -140,11 +134,10 @@ def _export(
         reader.metadata,
         graph,
     )
-    url = paths.absolute(url)
-    saving.create_parent(url)
-    if opening.is_npz(url):
+    create_parent(destination.url)
+    if opening.is_npz(destination.url):
         with stream([reader], infos, progress) as parts:
-            npz_file.write(url, infos, names, parts, note.encode())
+            npz_file.write(destination, infos, names, parts, note.encode())
         return
     plain = {
         key: note.metadata.pop(key)
@@ -155,4 +148,4 @@ def _export(
         plain[safetensors_file.NOTE_KEY] = encoded
     shards = safetensors_file.plan_files(infos, max_shard_size)
     with stream([reader], [info for shard in shards for info in shard], progress) as parts:
-        safetensors_file.write(url, shards, names, parts, plain)
+        safetensors_file.write(destination, shards, names, parts, plain)

@@ -1,5 +1,6 @@
 """Copying a whole checkpoint byte for byte, and verifying the copy before it is published."""
 
+import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,14 +9,16 @@ import numpy as np
 
 from tffs import errors, transfer, uri
 from tffs.checkpoint import atomic, folder, paths, sources
-from tffs.checkpoint.bundle_data import BundleData
-from tffs.checkpoint.commit import MAX_SHARDS, Transaction
+from tffs.checkpoint.bundle import BundleStore
+from tffs.checkpoint.commit import MAX_SHARDS
 from tffs.checkpoint.formats import messages, table
+from tffs.checkpoint.formats.index import Index
 from tffs.checkpoint.formats.wire import bounds_of, encode_varints
 from tffs.checkpoint.reader import CheckpointReader
+from tffs.checkpoint.stamp import current_stamp
 from tffs.checkpoint.state import STATE_FILE_NAME
 from tffs.checkpoint.tools import saving
-from tffs.checkpoint.tools.spans import SpanBundle, SpanReader
+from tffs.checkpoint.tools.destinations import PrefixDestination, already_exists, create_parent
 from tffs.checkpoint.tools.streaming import Progress
 from tffs.ops import Bytes
 from tffs.parts import PartWriter
@@ -34,32 +37,38 @@ def copy(
 ) -> saving.Written:
     """Copies a checkpoint and its `.meta` file. Into a folder, it keeps its name.
 
-    The copy becomes the latest in its folder's state file, if that folder or the source's has one.
+    A copy into another folder becomes the latest in its state file, if either folder has one.
     """
     found = sources.resolve(source)
     base = paths.V1_SHARD_SUFFIX.sub("", found.prefix) if found.v1_files else found.prefix
     target = paths.expand(destination)
     if _is_folder(target):
         target = uri.join(target, uri.split(base)[1])
-    prefix = saving.checked_prefix(target, overwrite)
+    checked = PrefixDestination.check(target, overwrite)
+    prefix, is_replacing = checked.prefix, checked.base is not None
     directory = uri.split(paths.absolute(prefix))[0]
     # Reading the state first means that a foreign file of that name stops us before any change.
-    has_state = folder.read_folder_state(directory).stamp is not None
-    has_state |= paths.is_file(uri.join(uri.split(found.prefix)[0], STATE_FILE_NAME))
+    state = folder.read_folder_state(directory).stamp
+    source_state = uri.join(uri.split(found.prefix)[0], STATE_FILE_NAME)
+    # Within one folder, a copy must not change where training resumes.
+    is_latest = state != (
+        current_stamp(filesystem_for(source_state), source_state)
+        if paths.is_file(source_state)
+        else None
+    )
     with CheckpointReader(found.v1_files[0] if found.v1_files else found.prefix) as reader:
-        infos = list(map(reader.info, reader))
+        infos = reader.infos()
         meter = _Meter(reader.files(), progress)
     meta, new_meta = base + paths.META_SUFFIX, prefix + paths.META_SUFFIX
     if paths.is_file(meta) and paths.is_file(new_meta) and not overwrite:
-        raise saving.already_exists(new_meta)
-    is_replacing = paths.is_file(prefix + paths.INDEX_SUFFIX)
+        raise already_exists(new_meta)
     if not found.v1_files:
-        _copy_bundle(found.prefix, prefix, meter)
+        _copy_bundle(found.prefix, checked, meter)
     elif is_replacing:
         cause = "a V1 checkpoint cannot replace a V2 one in one step; delete it first, or convert"
         raise errors.AlreadyExistsError(cause, prefix)
     else:
-        saving.create_parent(paths.absolute(prefix))
+        create_parent(paths.absolute(prefix))
         _copy_v1({url: prefix + url[len(base) :] for url in found.v1_files}, directory, meter)
         prefix += found.prefix[len(base) :]
     fs = filesystem_for(prefix)
@@ -68,7 +77,7 @@ def copy(
         fs.sync_dir(directory)
     elif is_replacing:
         atomic.delete_files(fs, [new_meta] * paths.is_file(new_meta))
-    if has_state and uri.split(prefix)[1] != STATE_FILE_NAME:
+    if is_latest and uri.split(prefix)[1] != STATE_FILE_NAME:
         folder.add_to_state(prefix)
     return saving.Written(prefix, len(infos), sum(info.nbytes for info in infos), [])
 
@@ -128,68 +137,57 @@ def _copy_v1(targets: dict[str, str], directory: str, meter: _Meter) -> None:
         raise
 
 
-class _CopiedData(BundleData):
-    copies: dict[int, str]
-
-    def url(self, shard: int) -> str:
-        return self.copies[shard]
-
-
-class _Bundle(SpanBundle):
-    """The source's index, which can be checked against, and rewritten for, copied data files."""
-
-    def __init__(self, prefix: str) -> None:
-        super().__init__(prefix)
-        self.content = filesystem_for(prefix).read_file(self.url)
-        self.check_current()
-        entries = self._index.entries
-        self.shard_count = self._index.shard_count
-        self.used = sorted(set(entries["shard"][entries["slice_count"] == 0].tolist()))
-
-    def read_from(self, copies: dict[int, str], prefix: str) -> None:
-        data = _CopiedData(filesystem_for(prefix), prefix, self._index, True, lambda: None)
-        data.copies = copies
-        self._data = data
-
-    def encode(self, old_ids: list[int], new_ids: Sequence[int], count: int) -> Bytes:
-        """The index as it is, unless the data files had to take other names."""
-        if old_ids == list(new_ids) and count == self.shard_count:
-            return self.content
-        content = memoryview(self.content)
-        records = table.Table(lambda at, size: content[at : at + size], len(content)).read_all()
-        header = messages.parse("BundleHeader", records.value(0))
-        header.num_shards, header.save_id = count, uuid.uuid4().bytes
-        # In a protobuf message, a field that comes again overrides the earlier one.
-        pairs = zip(old_ids, new_ids, strict=True)
-        endings = {old: encode_varints([_SHARD_ID_TAG, new]) for old, new in pairs}
-        values = [header.SerializeToString()] + [
-            bytes(records.value(row)) + endings.get(shard, b"")
-            for row, shard in enumerate(self._index.entries["shard"].tolist(), 1)
-        ]
-        return table.build(records.keys(), b"".join(values), bounds_of(values))
+def _renumbered(
+    index: Index, content: Bytes, old_ids: list[int], new_ids: Sequence[int], count: int
+) -> Bytes:
+    """An index's content as it is, unless the data files had to take other names."""
+    if old_ids == list(new_ids) and count == index.shard_count:
+        return content
+    view = memoryview(content)
+    records = table.Table(lambda at, size: view[at : at + size], len(view)).read_all()
+    header = messages.parse("BundleHeader", records.value(0))
+    header.num_shards, header.save_id = count, uuid.uuid4().bytes
+    # In a protobuf message, a field that comes again overrides the earlier one.
+    pairs = zip(old_ids, new_ids, strict=True)
+    endings = {old: encode_varints([_SHARD_ID_TAG, new]) for old, new in pairs}
+    values = [header.SerializeToString()] + [
+        bytes(records.value(row)) + endings.get(shard, b"")
+        for row, shard in enumerate(index.entries["shard"].tolist(), 1)
+    ]
+    return table.build(records.keys(), b"".join(values), bounds_of(values))
 
 
-def _copy_bundle(source: str, prefix: str, meter: _Meter) -> None:
-    bundle = _Bundle(paths.absolute(source))
-    with SpanReader(bundle, source) as reader:
-        count = bundle.shard_count
-        # TensorFlow's shards may be empty, and then no entry names them.
-        usual = list(range(min(count, MAX_SHARDS)))
-        is_usual = set(bundle.used) <= set(usual) and count <= MAX_SHARDS
-        if not is_usual or not all(paths.is_file(paths.data_url(source, n, count)) for n in usual):
-            usual = bundle.used
-        transaction = Transaction.begin(prefix)
+def _shards_to_copy(source: str, store: BundleStore) -> list[int]:
+    """TensorFlow's shards may be empty, and then no entry names them."""
+    used, count = store.used_shards(), store.index.shard_count
+    if count > MAX_SHARDS or any(shard >= count for shard in used):
+        return used
+    unused = set(range(count)).difference(used)
+    is_complete = all(paths.is_file(paths.data_url(source, shard, count)) for shard in unused)
+    return list(range(count)) if is_complete else used
+
+
+def _copy_bundle(source: str, destination: PrefixDestination, meter: _Meter) -> None:
+    with contextlib.closing(BundleStore(paths.absolute(source), verify=True)) as store:
+        content = filesystem_for(source).read_file(store.url)
+        store.check_current()
+        shards = _shards_to_copy(source, store)
+        transaction = destination.begin()
         try:
-            for number, shard in enumerate(usual):
-                new_file = partial(transaction.new_data_file, number, len(usual))
-                url = paths.data_url(source, shard, count)
+            for number, shard in enumerate(shards):
+                new_file = partial(transaction.new_data_file, number, len(shards))
+                url = paths.data_url(source, shard, store.index.shard_count)
                 transaction.created.append(meter.copy(url, new_file))
             copies = list(transaction.created)
-            bundle.read_from(dict(zip(usual, copies, strict=True)), transaction.prefix)
-            _raise_first(reader.find_faults(), source)
-            transaction.publish(copies, len(copies), partial(bundle.encode, usual))
+            copied = store.over_copies(transaction.prefix, dict(zip(shards, copies, strict=True)))
+            with CheckpointReader((copied, source)) as reader:
+                _raise_first(reader.find_faults(), source)
+            encode = partial(_renumbered, store.index, content, shards)
+            transaction.publish(copies, len(copies), encode)
+        except errors.AlreadyExistsError as error:  # Data files are create-only.
+            raise transaction.conflict() from error
         except errors.NotFoundError:
-            bundle.check_current()
+            store.check_current()
             raise
         finally:
             transaction.abort()

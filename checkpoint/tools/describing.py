@@ -10,7 +10,6 @@ from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
 from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.tools.names import Names, Patterns
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.spans import infos_of
 
 
 class Totals(NamedTuple):
@@ -76,7 +75,7 @@ def describe(path: uri.PathLike, *, select: Patterns = (), exclude: Patterns = (
     """Reads only the list of tensors, and the object graph if there is one."""
     with open_any(path) as reader:
         names = Names.as_far_as_readable(reader)
-        infos = infos_of(reader)
+        infos = reader.infos()
         if select or exclude:
             chosen = set(names.chosen(select, exclude))
             infos = [info for info in infos if info.name in chosen]

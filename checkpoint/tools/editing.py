@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import dtypes
+from tffs.checkpoint.casts import copy_values
 from tffs.checkpoint.dtypes import Array, DType
 from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
 from tffs.checkpoint.store import TensorInfo
-from tffs.checkpoint.tools import casting, saving
+from tffs.checkpoint.tools import saving
+from tffs.checkpoint.tools.destinations import PrefixDestination
 from tffs.checkpoint.tools.graph_editing import GraphEditor
 from tffs.checkpoint.tools.names import Names, Patterns, as_list, compile_pattern, matches_nothing
 from tffs.checkpoint.tools.opening import open_any
-from tffs.checkpoint.tools.streaming import Progress, Results, stream
+from tffs.checkpoint.tools.streaming import Progress, Results, blocks, stream
 
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -50,12 +52,12 @@ def edit(
     `rename` pairs patterns with replacements, as for `re.sub`, which apply to keys in turn. `cast`
     is a floating-point dtype, or maps patterns to one each; the last that matches counts.
     """
-    prefix = saving.checked_prefix(destination, overwrite)
+    target = PrefixDestination.check(destination, overwrite)
     with open_any(source) as reader:
         drops = as_list(drop)
         drops_graph = any(compile_pattern(one).fullmatch(OBJECT_GRAPH_KEY) for one in drops)
         names = Names.as_far_as_readable(reader) if drops_graph else Names.of(reader)
-        before = {key: reader.info(key) for key in reader}
+        before = {info.name: info for info in reader.infos()}
         try:
             kept = _kept(names, as_list(select), drops, strip_optimizer)
             renames = list(rename.items() if isinstance(rename, Mapping) else rename)
@@ -74,10 +76,13 @@ def edit(
         def converted(info: TensorInfo, _start: int, values: Array) -> Array:
             if info.name not in casts:
                 return values
+            result = results.empty(values.shape, casts[info.name])
             try:
-                return casting.cast(values, results.empty(values.shape, casts[info.name]))
+                for _, out, block in blocks(result, values):
+                    copy_values(out, block)
             except errors.TffsError as error:
                 raise error.at(reader.prefix, info.name)
+            return result
 
         notes = saving.notes_on_meta(reader)
         if casts:
@@ -85,7 +90,7 @@ def edit(
         if not dry_run:
             with stream([reader], [before[key] for key in streamed], progress, converted) as parts:
                 saving.write_checkpoint(
-                    prefix,
+                    target,
                     {after[key].name: after[key] for key in streamed},
                     results.recycling(parts),
                     at_hand=at_hand,
@@ -98,7 +103,7 @@ def edit(
         if after.get(key) is not info
     ]
     nbytes = sum(info.nbytes for info in after.values())
-    return Edited(saving.Written(prefix, len(after), nbytes, notes), changes)
+    return Edited(saving.Written(target.prefix, len(after), nbytes, notes), changes)
 
 
 def _edited(info: TensorInfo, name: str, dtype: DType | None) -> TensorInfo:

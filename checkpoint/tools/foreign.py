@@ -17,8 +17,7 @@ from tffs.checkpoint import boxes, dtypes
 from tffs.checkpoint.dtypes import DType
 from tffs.checkpoint.formats.index import encode_name
 from tffs.checkpoint.graph import OBJECT_GRAPH_KEY
-from tffs.checkpoint.store import Piece, Report, Request, TensorInfo
-from tffs.checkpoint.tools.spans import SpanStore
+from tffs.checkpoint.store import Piece, Report, Request, Store, TensorInfo
 
 
 class Note(NamedTuple):
@@ -52,7 +51,7 @@ def unreadable(name: str) -> DType:
     return DType(-1, name, 0)
 
 
-class ForeignStore(SpanStore):
+class ForeignStore(Store):
     """Shows tensors under the keys and dtypes that the note gives."""
 
     def __init__(

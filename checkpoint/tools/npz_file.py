@@ -17,14 +17,14 @@ from fastcrc import crc32
 from numpy.lib import format as npy
 
 import tffs
-from tffs import errors, uri
-from tffs.checkpoint import dtypes, paths
+from tffs import errors
+from tffs.checkpoint import dtypes
 from tffs.checkpoint.dtypes import Array, Shape
 from tffs.checkpoint.formats import identify
 from tffs.checkpoint.open_files import OpenFiles
-from tffs.checkpoint.store import Report, Request, TensorInfo
+from tffs.checkpoint.store import Report, Request, Span, TensorInfo
+from tffs.checkpoint.tools.destinations import FileDestination
 from tffs.checkpoint.tools.foreign import ForeignStore, Note, unreadable
-from tffs.checkpoint.tools.spans import Span
 from tffs.checkpoint.tools.streaming import Part, chunks_of_next
 from tffs.checkpoint.transfers import bytes_of
 from tffs.checkpoint.values import as_tensor
@@ -187,15 +187,13 @@ class _Sink(io.RawIOBase):
 
 
 def write(
-    url: str,
+    destination: FileDestination,
     infos: Sequence[TensorInfo],
     names: Mapping[str, str],
     parts: Iterator[Part],
     note: str | None,
 ) -> None:
-    fs = filesystem_for(url)
-    size = sum(info.nbytes + 512 for info in infos)
-    with fs.new_upload(url, size, not paths.is_file(url)) as upload:
+    with destination.upload(sum(info.nbytes + 512 for info in infos)) as upload:
         sink: Any = _Sink(upload)
         with zipfile.ZipFile(sink, "w") as archive:
 
@@ -214,7 +212,6 @@ def write(
                 add(names[info.name], info.shape, chunks)
             if note:
                 add(NOTE_NAME, (), iter([np.array(note.encode())]))
-    fs.sync_dir(uri.split(url)[0])
 
 
 def _write_npy(member: IO[bytes], shape: Shape, chunks: Iterator[Array]) -> None:

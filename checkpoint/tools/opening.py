@@ -1,9 +1,8 @@
 """Opening a checkpoint, a safetensors file or an .npz file through one kind of reader."""
 
 from tffs import errors, uri
-from tffs.checkpoint import paths, sources
+from tffs.checkpoint import paths
 from tffs.checkpoint.reader import CheckpointReader
-from tffs.checkpoint.tools.spans import SpanBundle, SpanReader
 
 SAFETENSORS_SUFFIX = ".safetensors"
 SHARD_INDEX_SUFFIX = ".index.json"
@@ -26,18 +25,15 @@ def open_any(path: uri.PathLike) -> CheckpointReader:
     if is_npz(url):
         from tffs.checkpoint.tools.npz_file import NpzStore
 
-        return SpanReader(NpzStore(paths.absolute(url)), url)
+        return CheckpointReader((NpzStore(paths.absolute(url)), url))
     if is_safetensors(url):
         return _open_safetensors(_safetensors_file(url) or url)
     try:
-        source = sources.resolve(url)
+        return CheckpointReader(url)
     except errors.NotFoundError:
         if model := _safetensors_file(uri.join(url, _MODEL_FILE)):
             return _open_safetensors(model)
         raise
-    if source.v1_files:
-        return CheckpointReader(source.v1_files[0])
-    return SpanReader(SpanBundle(paths.absolute(source.prefix)), source.prefix)
 
 
 def _name(url: str) -> str:
@@ -53,4 +49,4 @@ def _open_safetensors(url: str) -> CheckpointReader:
     from tffs.checkpoint.tools.safetensors_file import SafetensorsStore
 
     is_sharded = _name(url).endswith(SHARD_INDEX_SUFFIX)
-    return SpanReader(SafetensorsStore(paths.absolute(url), is_sharded), url)
+    return CheckpointReader((SafetensorsStore(paths.absolute(url), is_sharded), url))

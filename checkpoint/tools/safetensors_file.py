@@ -11,7 +11,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,14 +23,15 @@ from tffs.checkpoint import atomic, dtypes, paths
 from tffs.checkpoint.bundle_data import MAX_ARRAY_RANK
 from tffs.checkpoint.formats import identify
 from tffs.checkpoint.open_files import OpenFiles
-from tffs.checkpoint.store import Report, Request, TensorInfo, read_range
+from tffs.checkpoint.store import Report, Request, Span, TensorInfo, read_range
+from tffs.checkpoint.tools.destinations import FileDestination
 from tffs.checkpoint.tools.foreign import ForeignStore, Note, unreadable
 from tffs.checkpoint.tools.opening import SAFETENSORS_SUFFIX, SHARD_INDEX_SUFFIX
-from tffs.checkpoint.tools.spans import Span
 from tffs.checkpoint.tools.streaming import Part, chunks_of_next
 from tffs.checkpoint.transfers import Scratch, Transfer, bytes_of
 from tffs.files import RandomAccessFile
 from tffs.filesystem import Filesystem
+from tffs.parts import PartWriter
 from tffs.registry import filesystem_for
 
 METADATA_KEY = "__metadata__"
@@ -197,36 +198,32 @@ def plan_files(infos: Sequence[TensorInfo], max_shard_size: int | None) -> list[
     return [sorted(shard, key=lambda info: -info.dtype.size) for shard in shards]
 
 
-def existing_files(url: str) -> list[str]:
-    """The single file and the index that stand for one model, as far as they exist."""
-    single = url.removesuffix(SHARD_INDEX_SUFFIX)
-    return list(filter(paths.is_file, (single, single + SHARD_INDEX_SUFFIX)))
-
-
 def write(
-    url: str,
+    destination: FileDestination,
     shards: Sequence[Sequence[TensorInfo]],
     names: Mapping[str, str],
     parts: Iterator[Part],
     metadata: dict[str, str],
 ) -> None:
-    """Writes one file, or shards if `url` is an index, and then deletes what that replaces.
+    """Writes one file, or shards for an index, and then deletes what that replaces.
 
     Shards never take the names of existing files, so writing the index is the one commit point.
     """
+    url, existing = destination.url, destination.existing
     fs, (directory, name) = filesystem_for(url), uri.split(url)
-    existing = existing_files(url)
     stem = name.removesuffix(SHARD_INDEX_SUFFIX).removesuffix(SAFETENSORS_SUFFIX)
     obsolete = [file for file in existing if file != url] + _own_shards(fs, existing, stem)
     if not url.endswith(SHARD_INDEX_SUFFIX):
-        _write_file(fs, url, shards[0], names, parts, metadata, url not in existing)
+        _write_file(destination.upload, url, shards[0], names, parts, metadata)
     else:
         files = _unused_shard_names(directory, stem, len(shards))
         created = []
         try:
             for file, shard in zip(files, shards, strict=True):
-                _write_file(fs, uri.join(directory, file), shard, names, parts, metadata, True)
-                created.append(uri.join(directory, file))
+                shard_url = uri.join(directory, file)
+                new_upload = partial(fs.new_upload, shard_url, exclusive=True)
+                _write_file(new_upload, shard_url, shard, names, parts, metadata)
+                created.append(shard_url)
                 metadata = {key: value for key, value in metadata.items() if key != NOTE_KEY}
             fs.sync_dir(directory)
             placed = zip(files, shards, strict=True)
@@ -234,13 +231,12 @@ def write(
                 "metadata": {"total_size": sum(info.nbytes for shard in shards for info in shard)},
                 "weight_map": {names[info.name]: file for file, shard in placed for info in shard},
             }
-            with fs.new_upload(url, None, url not in existing) as upload:
+            with destination.upload(None) as upload:
                 upload.write(json.dumps(index, indent=2).encode())
         except BaseException:
             if created and not _may_list(fs, url, created[0]):
                 atomic.delete_quietly(fs, created)
             raise
-    fs.sync_dir(directory)
     atomic.delete_files(fs, obsolete)
 
 
@@ -260,7 +256,7 @@ def _own_shards(fs: Filesystem, existing: list[str], stem: str) -> list[str]:
     own += r"(-[0-9a-f]{8})?-[0-9]{5}-of-[0-9]{5}" + re.escape(SAFETENSORS_SUFFIX)
     try:
         listed = set(_read_index(fs, existing[-1]).values())
-    except errors.DataLossError:
+    except (errors.DataLossError, errors.NotFoundError):
         return []
     return [url for url in listed if re.fullmatch(own, url) and paths.is_file(url)]
 
@@ -273,13 +269,12 @@ def _unused_shard_names(directory: str, stem: str, count: int) -> list[str]:
 
 
 def _write_file(
-    fs: Filesystem,
+    new_upload: Callable[[int], contextlib.AbstractContextManager[PartWriter]],
     url: str,
     infos: Sequence[TensorInfo],
     names: Mapping[str, str],
     parts: Iterator[Part],
     metadata: dict[str, str],
-    is_new: bool,
 ) -> None:
     header: dict[str, Any] = {METADATA_KEY: metadata} if metadata else {}
     size = 0
@@ -292,7 +287,7 @@ def _write_file(
     if len(text) > MAX_HEADER_SIZE:
         cause = f"the header would exceed {MAX_HEADER_SIZE} bytes; set a maximum shard size"
         raise errors.InvalidArgumentError(cause, url)
-    with fs.new_upload(url, _LENGTH_SIZE + len(text) + size, is_new) as upload:
+    with new_upload(_LENGTH_SIZE + len(text) + size) as upload:
         upload.write(len(text).to_bytes(_LENGTH_SIZE, "little") + text)
         for _ in infos:
             for chunk in chunks_of_next(parts):

@@ -21,7 +21,6 @@ from tffs.checkpoint import boxes
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.store import TensorInfo, read_exactly
-from tffs.checkpoint.tools.spans import Span, span_of
 from tffs.checkpoint.transfers import bytes_of
 from tffs.registry import filesystem_for
 
@@ -240,7 +239,7 @@ class _Source:
     def __init__(self, reader: CheckpointReader, name: str) -> None:
         self.reader = reader
         self.name = name
-        self.span: Span | None = span_of(reader, name)
+        self.span = reader.span(name)
         self._dtype = reader.info(name).dtype
         self._running = self.span.initial if self.span else 0
 

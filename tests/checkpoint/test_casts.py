@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoint.oracle import NUMERIC, random_array
-from tffs import errors
+from tffs import checkpoint, errors
 from tffs.checkpoint import dtypes
 from tffs.checkpoint.casts import copy_values
 
@@ -54,3 +54,20 @@ def test_values_that_fit_are_cast_as_numpy_does(target):
 def test_a_value_that_does_not_fit_is_refused(value, target):
     with pytest.raises(errors.InvalidArgumentError, match="'w': it holds"):
         cast(np.array([value, 1], value.dtype), target)
+
+
+@pytest.mark.parametrize("limit", [None, 1000])
+def test_no_read_overflows(tmp_path, request_size, limit):
+    tensors = {"w": np.linspace(0, 1e5, 600, dtype=np.float32)}
+    reader = checkpoint.load_checkpoint(
+        checkpoint.save(tmp_path / "m", tensors, max_shard_size=limit)
+    )
+    for read in (
+        lambda: reader.get_tensors(dtype="float16"),
+        lambda: reader.get_tensor("w", "float16"),
+        lambda: reader.get_slice("w", "float16")[-3:],
+        lambda: reader.read_into("w", np.empty(600, np.float16), cast=True),
+    ):
+        with pytest.raises(errors.InvalidArgumentError, match=r"m.index: tensor 'w': it holds"):
+            read()
+    assert reader.get_slice("w", "float16")[:3].tolist() == tensors["w"][:3].astype("f2").tolist()

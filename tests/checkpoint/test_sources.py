@@ -304,3 +304,14 @@ def test_arguments_that_tensorflow_takes_or_refuses(tmp_path, monkeypatch):
     assert checkpoint.latest_checkpoint("") == "m"
     with pytest.raises(errors.InvalidArgumentError, match="not NoneType"):
         checkpoint.latest_checkpoint(None)
+
+
+def test_a_trainer_may_prune_what_was_just_resolved(tmp_path, monkeypatch):
+    manager = checkpoint.CheckpointManager(tmp_path, max_to_keep=1)
+    manager.save(1, {"step": 1})
+    stale = sources.resolve(tmp_path)
+    manager.save(2, {"step": 2})
+    monkeypatch.setattr(sources, "resolve", lambda path: monkeypatch.undo() or stale)
+    reader = checkpoint.load_checkpoint(tmp_path)
+    assert reader.has_tensor(tensor_str="step")
+    assert reader.get_tensor(tensor_str="step") == 2

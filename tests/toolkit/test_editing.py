@@ -329,3 +329,10 @@ def test_average_refuses_unlike_checkpoints():
     assert "two or more" in error("average", "a", "-o", "out")
     assert "2 weights" in error("average", "a", "a", "-w", 1, "-o", "out")
     assert not os.path.exists("out.index")
+
+
+@pytest.mark.parametrize("weight", [1e308, 5e-324])
+def test_only_the_ratio_of_weights_counts(weight):
+    sources = [checkpoint.save(f"m{n}", {"w": np.float32([n + 0.25])}) for n in (2, 4)]
+    checkpoint.average(sources, "mean", weights=[weight, weight])
+    assert checkpoint.load("mean")["w"] == 3.25

@@ -67,6 +67,12 @@ def test_cp_keeps_the_state_file_right(tf, training_folder):
     assert tf.train.latest_checkpoint("best") == "best/ckpt-11"
 
 
+def test_cp_within_a_folder_does_not_change_where_training_resumes(tf, training_folder):
+    run("cp", "train/ckpt-9", "./train/../train/best")
+    assert tf.train.latest_checkpoint("train") == "train/ckpt-11"
+    assert report("inspect", "train")["prefix"] == "train/ckpt-11"
+
+
 @pytest.mark.parametrize("fault", ["source", "transfer", "missing"])
 def test_cp_publishes_nothing_that_fails_its_check(fault, monkeypatch):
     checkpoint.save("a/m", {"w": noise(9000), "x": noise(9000)}, max_shard_size=40_000)

@@ -17,8 +17,8 @@ from tffs.cli import options, output, progress
 def command(source: str, destination: str, force: bool, as_json: bool) -> None:
     """Copy a whole checkpoint, and verify the copy.
 
-    DESTINATION is a prefix, or a folder. If either folder has a state file, the copy becomes the
-    latest checkpoint of its own.
+    DESTINATION is a prefix, or a folder. A copy into another folder becomes the latest checkpoint
+    there, if either folder has a state file.
     """
     with progress.bar("Copying") as report:
         written = copy(source, destination, overwrite=force, progress=report)
