@@ -10,8 +10,10 @@ prefix, and random ids otherwise, which TensorFlow reads just as well.
 """
 
 import contextlib
+import functools
 import logging
 import random
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -34,6 +36,8 @@ OPEN_ENDED_COUNT = 99_999
 
 SHARD_IDS = range(100_000)
 _STAGING_COUNT = 0  # No checkpoint has zero shards, so a staging name is never a live one.
+_TICK = 30 * 10**6  # Nanoseconds within which two changes to a folder may get the same time.
+_COARSE_TICK = 3 * 10**9  # The same, where times are whole seconds.
 _random = random.SystemRandom()  # Training scripts seed the global generator alike on every host.
 
 EncodeIndex = Callable[[Sequence[int], int], Bytes]
@@ -69,10 +73,23 @@ def referenced_files(prefix: str) -> set[str]:
 def create_durably(fs: Filesystem, directory: str) -> None:
     """Syncs even the folders that exist, since whoever made them may not have."""
     fs.recursively_create_dir(directory)
+    if not fs.supports("sync_dir"):
+        return
+    ancestors = []
     while (parent := uri.split(directory)[0]) != directory:
+        ancestors.append(directory := parent)
+    now = time.time_ns()
+    times = tuple(fs.stat(ancestor).mtime_nsec for ancestor in ancestors)
+    # A folder that is made anew changes its parent's time, unless the clock has yet to tick.
+    is_settled = all(0 < at < now - (_TICK if at % 10**9 else _COARSE_TICK) for at in times)
+    (_sync_once if is_settled else _sync_once.__wrapped__)(tuple(ancestors), times)
+
+
+@functools.lru_cache(256)
+def _sync_once(directories: tuple[str, ...], _times: tuple[int, ...]) -> None:
+    for directory in directories:
         with contextlib.suppress(errors.PermissionDeniedError):  # Then it is not ours to change.
-            fs.sync_dir(parent)
-        directory = parent
+            filesystem_for(directory).sync_dir(directory)
 
 
 def _is_whole(fs: Filesystem, index_url: str) -> bool:
@@ -88,6 +105,7 @@ class Transaction:
     base: Stamp | None
     """The index when the attempt began."""
     is_unused: bool
+    """Whether ids 0..N-1 are free. A back end that stages has no use for it."""
     taken: set[str]
     """Names that new files must avoid."""
     created: list[str] = field(default_factory=list)
@@ -101,7 +119,11 @@ class Transaction:
         base = current_stamp(fs, index_url)
         if base is None and not fs.capabilities.implicit_directories:
             create_durably(fs, directory)
-        children = paths.children(directory, name)
+        if is_staging(fs):  # It chooses final names under the lock, and so needs no listing yet.
+            found = paths.stat(prefix)
+            children = {name: found.is_directory} if found else {}
+        else:
+            children = paths.children(directory, name)
         if base is None and children.get(name):
             raise paths.names_a_folder(prefix)
         if base is not None and not atomic.can_replace(fs) and _is_whole(fs, index_url):
