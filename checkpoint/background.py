@@ -1,5 +1,6 @@
 """Saving on another thread while training goes on."""
 
+import atexit
 import contextlib
 import importlib
 import json
@@ -20,6 +21,26 @@ from tffs.checkpoint.writer import checked_shard_size, save
 
 _THREAD_NAME = "tffs-save"
 _savers: "weakref.WeakSet[BackgroundSaver]" = weakref.WeakSet()
+_unnoticed: set[object] = set()
+"""A token for each save that failed without the program learning of it."""
+
+
+class _SaveFuture(Future[str]):
+    """Asking for the outcome counts as noticing a failure."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.token = object()
+        self.set_running_or_notify_cancel()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        failure = super().exception(timeout)
+        _unnoticed.discard(self.token)
+        return failure
+
+    def result(self, timeout: float | None = None) -> str:
+        self.exception(timeout)
+        return super().result()
 
 
 class BackgroundSaver:
@@ -72,18 +93,17 @@ class BackgroundSaver:
 
     def wait(self, *, raises: bool = True) -> None:
         """Waits for the save in progress. Its failure is raised here once."""
-        pending = self._pending
-        failure = pending.exception() if pending else None
+        if (pending := self._pending) is None:
+            return
+        Future.exception(pending)  # Waits, and leaves a failure unnoticed.
         if raises:
             if self._pending is pending:
                 self._pending = None
-            if failure:
-                raise failure
+            pending.result()
 
 
 def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
-    future: Future[str] = Future()
-    future.set_running_or_notify_cancel()
+    future = _SaveFuture()
     gate = threading.Lock()
 
     def run() -> None:
@@ -94,6 +114,7 @@ def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
             traceback.clear_frames(error.__traceback__)  # They hold parts of the snapshot.
             error.add_note("This is the failure of a background save.")
             logging.getLogger("tffs").error("A background save failed: %s", error)
+            _unnoticed.add(future.token)
             future.set_exception(error)
         else:
             future.set_result(result)
@@ -103,6 +124,8 @@ def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
             threading.Thread(target=run, name=_THREAD_NAME, daemon=False).start()
     else:  # Python is exiting, and may wait for no more threads.
         run()
+        if threading.current_thread() is threading.main_thread():  # Our exit hook may have run.
+            _fail_exit_if_unnoticed()
     return future
 
 
@@ -111,16 +134,28 @@ def _wait_at_exit() -> None:
         running[0].join()
 
 
+def _fail_exit_if_unnoticed() -> None:
+    """Python's exit hooks cannot set the status. One of C's can, after all of Python's have run."""
+    if _unnoticed:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
 def _forget_parents_saves() -> None:
+    _unnoticed.clear()
     for saver in _savers:
         saver._reset()
 
 
 # Python shuts executors down before it joins threads, and storage clients and Dask need theirs.
-# These hooks run in reverse order, and cannot be added once the exit has begun.
-with contextlib.suppress(RuntimeError):
+# These hooks run in reverse order, and cannot be added once the exit has begun. There is no
+# public way to add one; without it, the exit still waits for the save's thread.
+with contextlib.suppress(RuntimeError, AttributeError):
     importlib.import_module("concurrent.futures.thread")
     threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+atexit.register(_fail_exit_if_unnoticed)
 os.register_at_fork(after_in_child=_forget_parents_saves)
 _saver = BackgroundSaver()
 
@@ -134,6 +169,7 @@ def save_async(
 ) -> "Future[str]":
     """As `save`, but returns once the tensors are copied. The future gives the prefix.
 
-    It first waits for the previous call's save, and raises if that failed. A normal exit waits too.
+    It first waits for the previous call's save, and raises if that failed. A normal exit waits too,
+    and its status is 1 if a save failed and the program never asked.
     """
     return _saver.start(paths.destination(path), tensors, metadata, max_shard_size)

@@ -117,6 +117,33 @@ atexit.register(lambda: checkpoint.save_async(sys.argv[1], tensors(1, 60_000)))
     assert read_version(f"{tmp_path}/m") == 1
 
 
+@pytest.mark.parametrize(
+    "ending, status",
+    [
+        ("start()", 1),
+        ("atexit.register(start)", 1),
+        ("with suppress(KeyError), manager: start(); raise KeyError", 1),
+        ("start().exception()", 0),
+        ("with suppress(errors.TffsError), manager: start()", 0),
+    ],
+)
+def test_a_failure_that_nobody_asked_about_fails_the_exit(tmp_path, ending, status):
+    script = f"""
+import atexit, sys
+from contextlib import suppress
+atexit.register(print, "other hooks run")
+from tffs import checkpoint, errors
+manager = checkpoint.CheckpointManager(sys.argv[1])
+start = lambda: manager.save_async(1, dict(w=1))
+{ending}
+"""
+    (tmp_path / "file").touch()
+    command = [sys.executable, "-c", script, tmp_path / "file/run"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (status, "other hooks run\n")
+    assert "A background save failed" in ended.stderr and "Traceback" not in ended.stderr
+
+
 def test_a_save_from_a_signal_handler_does_not_share_a_snapshot(held, monkeypatch):
     def interrupted(*arguments):
         monkeypatch.undo()
