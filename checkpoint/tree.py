@@ -20,6 +20,7 @@ from tffs.checkpoint.values import Chunked
 
 _PLAIN_TYPES = (bool, int, float, complex, str, bytes)
 _INT_KEYED = "dict[int]"
+_VALUE_SUFFIX = f"/{graph.ATTRIBUTES}/{VARIABLE_VALUE}"
 
 
 def as_flat(tensors: Mapping[str, Any]) -> tuple[Mapping[str, Any], set[type]]:
@@ -37,34 +38,72 @@ def as_flat(tensors: Mapping[str, Any]) -> tuple[Mapping[str, Any], set[type]]:
 
 def flatten_tree(tree: Mapping[str, Any]) -> dict[str, Any]:
     """The flat mapping, with an object graph, from which `tf.train.Checkpoint` restores `tree`."""
-    message, flat = messages.new("ObjectGraph"), {}
-
-    def add(value: Any, path: Path) -> int:
-        node_id, node = len(message.nodes), message.nodes.add()
-        node.has_checkpoint_values.value = True
-        node.python_type, children = _take_apart(value)
-        if children is None:
-            key = graph.variable_key(path)
-            node.attributes.add(name=VARIABLE_VALUE, full_name="/".join(path), checkpoint_key=key)
-            flat[key] = value
-            return node_id
-        for name, child in children.items():
-            node.children.add(local_name=name, node_id=add(child, (*path, name)))
-        node.has_checkpoint_values.value = any(
-            message.nodes[child.node_id].has_checkpoint_values.value for child in node.children
-        )
-        return node_id
-
     if not isinstance(tree, Mapping):
         raise errors.InvalidArgumentError(f"a tree is a mapping, not a {type(tree).__name__}")
     try:
-        add(tree, ())
+        return _Flattener().flatten(tree)
     except RecursionError:
         raise errors.InvalidArgumentError("the tree contains itself, or is too deep") from None
     except UnicodeError:
         raise errors.InvalidArgumentError("a key of the tree is not valid text") from None
-    flat[OBJECT_GRAPH_KEY] = message.SerializeToString()
-    return flat
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self._message = messages.new("ObjectGraph")
+        self._flat: dict[str, Any] = {}
+        self._variables: dict[str, int] = {}
+        self._optimizers: list[tuple[Any, Path, Mapping[str, Any]]] = []
+
+    def flatten(self, tree: Mapping[str, Any]) -> dict[str, Any]:
+        self._add(tree, ())
+        for optimizer in self._optimizers:  # Every variable that a slot may belong to is in by now.
+            self._add_slots(*optimizer)
+        return self._flat | {OBJECT_GRAPH_KEY: self._message.SerializeToString()}
+
+    def _add(self, value: Any, path: Path, key: str | None = None) -> int:
+        nodes = self._message.nodes
+        node_id, node = len(nodes), nodes.add()
+        node.python_type, children = _take_apart(value)
+        has_values = children is None
+        if children is None:
+            key = key or graph.variable_key(path)
+            node.attributes.add(name=VARIABLE_VALUE, full_name="/".join(path), checkpoint_key=key)
+            self._flat[key], self._variables[key] = value, node_id
+        for name, child in (children or {}).items():
+            if name == graph.OPTIMIZER_SLOT and _are_slots(child):
+                self._optimizers.append((node, path, child))
+                has_values = True
+            else:
+                edge = node.children.add(local_name=name, node_id=self._add(child, (*path, name)))
+                has_values |= nodes[edge.node_id].has_checkpoint_values.value
+        node.has_checkpoint_values.value = has_values
+        return node_id
+
+    def _add_slots(self, node: Any, path: Path, slots: Mapping[str, Any]) -> None:
+        """Ties them to their variables again. If one of those has moved, they are plain members."""
+        place = (*path, graph.OPTIMIZER_SLOT)
+        owners = {owner for by_owner in slots.values() for owner in by_owner}
+        if not all(owner + _VALUE_SUFFIX in self._variables for owner in owners):
+            node.children.add(local_name=graph.OPTIMIZER_SLOT, node_id=self._add(slots, place))
+            return
+        for name, by_owner in slots.items():
+            for owner, value in by_owner.items():
+                key = f"{owner}/{graph.OPTIMIZER_SLOT}/{graph.variable_key((*path, name))}"
+                node.slot_variables.add(
+                    original_variable_node_id=self._variables[owner + _VALUE_SUFFIX],
+                    slot_name=name,
+                    slot_variable_node_id=self._add(value, (*place, name, owner), key),
+                )
+
+
+def _are_slots(value: Any) -> bool:
+    """Whether it is laid out as `load_tree` gives slots: by name, then by their variable's path."""
+
+    def is_named(level: Any) -> bool:
+        return isinstance(level, Mapping) and set(map(type, level)) == {str}
+
+    return is_named(value) and all(map(is_named, value.values()))
 
 
 def _is_sequence(value: Any) -> bool:

@@ -75,7 +75,21 @@ def _as_array(value: Any) -> Array:
             return np.array(value, object)  # NumPy would drop trailing NULs, and print numbers.
     except (TypeError, ValueError, RuntimeError) as error:
         raise errors.InvalidArgumentError(f"it cannot be made an array: {error}") from error
+    if isinstance(value, list | tuple) and array.dtype.kind in "fc":
+        _check_not_rounded(value, array)
     return array
+
+
+def _check_not_rounded(items: Any, array: Array) -> None:
+    """NumPy makes floats of a list whose numbers fit no one integer type."""
+    is_large = np.abs(array.real) >= np.float64(2**53)
+    if is_large.any():
+        for item, stored in zip(np.array(items, object)[is_large], array[is_large], strict=True):
+            if isinstance(item, int | np.integer) and int(item) != int(stored.real):
+                raise errors.InvalidArgumentError(
+                    f"the list would become {array.dtype}, which rounds {item}; "
+                    "pass an array of the dtype that you want"
+                )
 
 
 def _as_objects(array: Array, expected: DType | None) -> tuple[DType, Array]:

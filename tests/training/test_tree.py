@@ -151,3 +151,28 @@ with checkpoint.CheckpointManager(sys.argv[1]) as manager:
 assert not {"torch", "jax", "tensorflow", "dask"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_an_optimizers_slots_go_back_to_tensorflow(tf, tmp_path):
+    def trained(gradient):
+        weight, optimizer = tf.Variable([1.0]), tf.compat.v1.train.AdamOptimizer()
+        optimizer.apply_gradients([(tf.constant([gradient]), weight)])
+        model = tf.train.Checkpoint(adam=optimizer, net={"a/b": weight})
+        return model, optimizer.get_slot(weight, "m")
+
+    (theirs, moment), (fresh, restored) = trained(3.0), trained(0.0)
+    tree = checkpoint.load_tree(theirs.write(f"{tmp_path}/theirs"))
+    ours = checkpoint.save(tmp_path / "ours", tree)
+    fresh.read(ours).assert_consumed()
+    assert restored.numpy() == moment.numpy() != 0
+    assert checkpoint.load(ours).keys() == checkpoint.load(tmp_path / "theirs").keys()
+    for again in (tree, {"moved": tree}):
+        np.testing.assert_equal(checkpoint.load_tree(checkpoint.save(ours, again)), again)
+
+
+@pytest.mark.parametrize("items", [[2**63 + 1, -1], [[0.5], [np.int64(2**53 + 1)]], (1j, -(3**39))])
+def test_a_list_is_never_rounded(ram_url, items):
+    with pytest.raises(errors.InvalidArgumentError, match="rounds"):
+        checkpoint.save(f"{ram_url}/m", {"w": items})
+    exact = [2**60, 0.5, float("inf")]
+    assert checkpoint.load(checkpoint.save(f"{ram_url}/m", {"w": exact}))["w"].tolist() == exact
