@@ -1,5 +1,6 @@
 """Other frameworks' tensors as NumPy arrays. A value's framework is loaded, so none is imported."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -20,6 +21,21 @@ def _is_tensorflow(value: Any) -> bool:
 
 def is_dask_array_type(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def register_as_dict(kind: type) -> None:
+    """JAX takes a subclass of `dict` for a leaf. Has it walk this one, and rebuild a `dict`."""
+    if (tree_util := sys.modules.get("jax.tree_util")) is None:
+        return
+
+    def flatten(tree: dict[Any, Any]) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        keys = tuple(sorted(tree))
+        return [(tree_util.DictKey(key), tree[key]) for key in keys], keys
+
+    with contextlib.suppress(ValueError):  # It is registered already.
+        tree_util.register_pytree_with_keys(
+            kind, flatten, lambda keys, values: dict(zip(keys, values, strict=True))
+        )
 
 
 def stated_dtype(value: Any) -> DType | None:

@@ -14,6 +14,7 @@ from tffs.checkpoint import catalog, folder, leftovers, loading, paths, pruning,
 from tffs.checkpoint.background import BackgroundSaver
 from tffs.checkpoint.catalog import MANAGER_KEY, SavedCheckpoint
 from tffs.checkpoint.folder import FolderState
+from tffs.checkpoint.frameworks import register_as_dict
 from tffs.checkpoint.ranks import Receipt, ShardedSave
 from tffs.checkpoint.reader import CheckpointReader
 from tffs.checkpoint.retention import Retention
@@ -39,7 +40,7 @@ class Restored(dict[str, Any]):
 class CheckpointManager:
     """Saves `directory/ckpt-STEP`, and prunes by the rules of `Retention`; by default, never.
 
-    It remembers nothing: each call lists the folder. The latest checkpoint is the highest step.
+    Each call lists the folder afresh. The latest checkpoint is the highest step.
     Every call first waits for a background save, and raises its failure.
     """
 
@@ -73,6 +74,7 @@ class CheckpointManager:
             )
         self._max_shard_size = writer.checked_shard_size(max_shard_size)
         self._background = BackgroundSaver()
+        self._archive: dict[str, SavedCheckpoint] = {}
 
     def save(
         self,
@@ -247,16 +249,23 @@ class CheckpointManager:
 
     def _after_save(self, prefix: str) -> None:
         name = uri.split(prefix)[1]
+        self._archive.pop(prefix, None)
         try:
             children = catalog.scan(self.directory)
             if self.retention.keeps_all and STATE_FILE_NAME in children:
                 folder.update_state(self.directory, partial(self._list_by_step, name))
             else:
-                pruning.enforce(self.directory, self._series, self.retention, just_saved=name)
+                pruning.enforce(
+                    self.directory,
+                    self._series,
+                    self.retention,
+                    just_saved=name,
+                    archive=self._archive,
+                )
+            latest = catalog.find_series(self.directory, self._series, children)[-1:]
         except errors.TffsError as error:
             cause = f"{name} is saved, but the folder could not be tidied: {error.cause}"
             raise type(error)(cause, error.path) from error
-        latest = catalog.find_series(self.directory, self._series, children)[-1:]
         if latest and catalog.step_of(latest[0].prefix) > catalog.step_of(prefix):
             _log.warning("Saved %s, but the latest is still %s", name, uri.redact(latest[0].prefix))
         leftovers.clear_leftovers(self.directory, self._series, children)
@@ -321,4 +330,5 @@ def _read(prefix: str, mmap: bool) -> Restored:
         restored.metadata.pop(MANAGER_KEY, None)
         return restored
 
+    register_as_dict(Restored)
     return loading.with_reader(prefix, read)

@@ -8,7 +8,8 @@ from tffs import errors, uri
 from tffs.checkpoint import catalog, folder, loading, paths
 from tffs.checkpoint.catalog import SavedCheckpoint
 from tffs.checkpoint.folder import FolderState
-from tffs.checkpoint.retention import LAST_SAVED, LATEST, Retention
+from tffs.checkpoint.retention import LAST_SAVED, LATEST, Retention, is_archived
+from tffs.checkpoint.sources import Source
 
 
 class Verdict(NamedTuple):
@@ -70,7 +71,7 @@ def _prune_verified(
 def _judge(
     members: Sequence[SavedCheckpoint], retention: Retention, faults: Mapping[str, str]
 ) -> list[Verdict]:
-    members = [replace(saved, fault=faults.get(saved.prefix, saved.fault)) for saved in members]
+    members = [replace(s, fault=faults[s.prefix]) if s.prefix in faults else s for s in members]
     reasons = retention.reasons(members)
     return [Verdict(saved, reasons[saved.prefix]) for saved in members]
 
@@ -82,20 +83,38 @@ def enforce(
     *,
     just_saved: str | None = None,
     faults: Mapping[str, str] | None = None,
+    archive: dict[str, SavedCheckpoint] | None = None,
 ) -> list[Verdict]:
     """Brings the state file up to date, and only then deletes.
 
     `just_saved` is a name that stays whatever the clocks say, and makes its series the latest.
     `faults` holds, by prefix, damage that only reading the data shows.
+    `archive` carries from call to call those that stay for good, which then need no request each.
     """
     verdicts: list[Verdict] = []
+    known = {} if archive is None else archive
+
+    def judge(sources: list[Source], children: Mapping[str, bool], state: FolderState) -> None:
+        """What is remembered can only keep a checkpoint: any other verdict needs a fresh look."""
+        while True:
+            unknown = (source for source in sources if source.prefix not in known)
+            seen = known | {s.prefix: s for s in catalog.describe(unknown, children, state)}
+            members = [seen[source.prefix] for source in sources if source.prefix in seen]
+            verdicts[:] = _judge(members, retention, faults or {})
+            if all(is_archived(reasons) for saved, reasons in verdicts if saved.prefix in known):
+                break
+            known.clear()
+        archived = [saved for saved, reasons in verdicts if is_archived(reasons)]
+        known.clear()
+        # The hours to the next are counted from the newest, so that one is looked at again.
+        known.update((saved.prefix, saved) for saved in archived[:-1])
 
     def change(state: FolderState) -> None:
         children = catalog.scan(directory)
         if just_saved:
             state.put_last(just_saved, None)
-        found = catalog.describe(catalog.find_series(directory, series, children), children, state)
-        verdicts[:] = _judge(found, retention, faults or {})
+        judge(catalog.find_series(directory, series, children), children, state)
+        found = [saved for saved, _ in verdicts]
         for saved, reasons in verdicts:
             if saved.name == just_saved and not {LATEST, LAST_SAVED}.intersection(reasons):
                 reasons.append(LAST_SAVED)

@@ -10,6 +10,12 @@ from tffs.checkpoint.catalog import SavedCheckpoint
 
 LATEST = "latest"
 LAST_SAVED = "last saved"
+BEST = "best"
+
+
+def is_archived(reasons: Sequence[str]) -> bool:
+    """Whether a checkpoint stays for good, without filling one of a limited number of places."""
+    return bool(reasons) and not any(r.startswith((LATEST, LAST_SAVED, BEST)) for r in reasons)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +92,6 @@ class Retention:
                     spaced.append(saved)
             yield f"every {hours:g} hours", spaced
         if self.keep_best:
-            yield f"best {self.best_metric}", self.ranked(sound)[: self.keep_best]
+            yield f"{BEST} {self.best_metric}", self.ranked(sound)[: self.keep_best]
         if self.keep_preserved:
             yield "preserved by TensorFlow", [saved for saved in series if saved.is_preserved]

@@ -100,6 +100,24 @@ def test_keeps_every_n_hours_even_in_a_copy(tmp_path):
     assert manager.steps == [0, 3, 6, 7]
 
 
+@pytest.mark.parametrize("rule", [{}, {"keep_every_n_steps": 1}, {"keep_every_n_hours": 1e-12}])
+def test_a_save_makes_no_request_for_each_checkpoint_kept(s3_url, s3_proxy, rule):
+    manager, counts = CheckpointManager(s3_url, **rule), []
+    for step in range(10):
+        s3_proxy.requests.clear()
+        manager.save(step, {"w": np.ones(1)})
+        counts.append(len(s3_proxy.requests))
+    assert counts[9] == counts[4] > 0
+
+
+def test_a_remembered_checkpoint_is_looked_at_again_before_it_counts(tmp_path):
+    manager = save_steps(CheckpointManager(tmp_path, 2, keep_every_n_steps=10), [10, 20, 30, 40])
+    for step in (20, 30, 40):
+        checkpoint.delete_checkpoint(tmp_path / f"ckpt-{step}")
+    os.remove(tmp_path / "ckpt-10.data-00000-of-00001")
+    assert save_steps(manager, [1, 2, 3]).steps == [2, 3, 10]
+
+
 def test_a_lower_step_survives_its_own_save(ram_url, caplog):
     manager = save_steps(CheckpointManager(ram_url, 1), [100, 5, 6])
     manager.prune()

@@ -23,7 +23,8 @@ def test_a_pytree_survives_the_donation_of_its_buffers(tf, tmp_path):
     jax.jit(lambda tree: jax.tree.map(lambda leaf: leaf * 0, tree), donate_argnums=0)(tree)
     restored = manager.restore()
     assert restored.metrics == {"loss": 0.5}
-    jax.tree.map(np.testing.assert_array_equal, {**restored}, expected)
+    jax.tree.map(np.testing.assert_array_equal, jax.device_put(restored), expected)
+    assert jax.tree.map(jnp.shape, manager.restore()) == jax.tree.map(jnp.shape, expected)
     weight = tf.Variable(tf.zeros((300, 300), tf.bfloat16))
     tf.train.Checkpoint(layers=[{"w": weight}]).read(restored.prefix).expect_partial()
     np.testing.assert_array_equal(weight.numpy(), expected["layers"][0]["w"])
