@@ -45,13 +45,15 @@ def resolve(path: uri.PathLike) -> Source:
         return source
     if not paths.is_bucket(url) and (source := _at_prefix(url) or _by_member(url)):
         return source
+    if source := _by_known_names(url):  # Before asking what it is: a web server shows a page.
+        return source
     directory, name = uri.split(url)
     if paths.is_file(url):
         if name in _SAVED_MODEL_FILES:
             return resolve(uri.join(directory or ".", _SAVED_MODEL_PREFIX))
-        # A web server shows a folder as a page.
-        return _by_known_names(url) or _by_state_file(url)
-    if source := _in_folder(url) or _by_v1_shards(url.removesuffix(_ANY_V1_SHARD)):
+        return _by_state_file(url)
+    shard_base = url.removesuffix(_ANY_V1_SHARD)
+    if source := _only(url, find_checkpoints(url)) or _by_v1_shards(shard_base):
         return source
     raise _nothing_at(url)
 
