@@ -9,7 +9,7 @@ import numpy as np
 
 from tffs import errors, parallel
 from tffs.checkpoint import dtypes, paths
-from tffs.checkpoint.casts import copy_values
+from tffs.checkpoint.casts import cast_each
 from tffs.checkpoint.dtypes import Array, DType
 from tffs.checkpoint.formats import identify, objects
 from tffs.checkpoint.formats.crc import crc
@@ -110,11 +110,13 @@ class BundleData:
         numpy_types = {n: dtypes.from_enum(n).dtype for n in set(numbers.tolist())}
         floats = [n for n in numpy_types if dtypes.from_enum(n).is_floating]
 
-        def cast(positions: Array, target: np.dtype) -> None:
-            for position in positions[np.isin(numbers[positions], floats)].tolist():
-                if (stored := arrays[position]).dtype != target:
-                    arrays[position] = np.empty(stored.shape, target)
-                    copy_values(arrays[position], stored, self._index.keys[rows[position]])
+        def cast(positions: Array, target: DType) -> None:
+            for number in floats:
+                alike = positions[numbers[positions] == number]
+                if len(alike) and number != target.as_datatype_enum:
+                    names = [self._index.keys[row] for row in rows[alike].tolist()]
+                    results = cast_each(arrays[alike].tolist(), target.dtype, names)
+                    arrays[alike] = np.fromiter(results, object, len(alike))
 
         def deliver(positions: Array, payloads: list[_Payload]) -> None:
             self._verify_payloads(rows[positions], payloads, raise_fault)
@@ -123,7 +125,7 @@ class BundleData:
             made = map(_array_over, shapes, kinds, payloads)
             arrays[positions] = np.fromiter(made, object, len(payloads))
             if floats_as is not None:  # At once, so that the stored values do not pile up.
-                cast(positions, floats_as.dtype)
+                cast(positions, floats_as)
 
         self._run(self._small_tasks(self._stored_rows(rows, raise_fault), deliver))
         return arrays

@@ -1,5 +1,7 @@
 """Converting numbers to another dtype, which may round but never overflows."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from tffs import errors
@@ -16,6 +18,20 @@ def copy_values(out: Array, values: Array, tensor: str | None = None) -> None:
     elif values.size:
         with np.errstate(all="ignore"):
             _narrow(out, values if values.itemsize >= 4 else values.astype(np.float32), tensor)
+
+
+def cast_each(arrays: Sequence[Array], dtype: np.dtype, names: Sequence[str]) -> Iterator[Array]:
+    """Casts small arrays of one dtype together, since checking each alone costs much more."""
+    joined = np.concatenate(arrays, axis=None)
+    result, start = np.empty(len(joined), dtype), 0
+    try:
+        copy_values(result, joined)
+    except errors.InvalidArgumentError:
+        for array, name in zip(arrays, names, strict=True):  # To name the tensor.
+            copy_values(np.empty(array.shape, dtype), array, name)
+        raise
+    for array in arrays:
+        yield result[start : (start := start + array.size)].reshape(array.shape).copy()
 
 
 def _holds_every(target: np.dtype, source: np.dtype) -> bool:

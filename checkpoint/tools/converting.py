@@ -16,6 +16,7 @@ from tffs.checkpoint.tools.names import Names
 from tffs.checkpoint.tools.streaming import Progress, stream
 
 _MAX_LISTED = 5
+_UNWRITABLE_SUFFIXES = ".h5", ".hdf5", ".keras", ".pt", ".pth", ".onnx", ".gguf", ".tflite", ".npy"
 
 _Objection = Callable[[TensorInfo], str | None]
 """Why a format cannot hold a tensor, if it cannot."""
@@ -31,7 +32,7 @@ def convert(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> saving.Written:
-    """Writes `.safetensors`, `.npz`, or for any other name a V2 checkpoint.
+    """Writes `.safetensors`, `.npz`, or else a V2 checkpoint.
 
     The first two get readable names for TF2 keys, unless `keep_keys` is set. A tensor that the
     format cannot hold is an error, or with `skip_unsupported` a note in the result.
@@ -40,6 +41,9 @@ def convert(
         raise errors.InvalidArgumentError("max_shard_size must be a positive number of bytes")
     url = paths.destination(destination)
     is_npz, is_safetensors = opening.is_npz(url), opening.is_safetensors(url)
+    if url.endswith(_UNWRITABLE_SUFFIXES):
+        cause = "tffs cannot write this format; give .safetensors, .npz, or a checkpoint's prefix"
+        raise errors.InvalidArgumentError(cause, url)
     if max_shard_size and is_npz:
         raise errors.InvalidArgumentError("an .npz file cannot be sharded", url)
     if max_shard_size and is_safetensors:

@@ -116,17 +116,17 @@ def _kept(names: Names, select: list[str], drop: list[str], strip_optimizer: boo
     """The keys that stay, apart from the graph's."""
     kept = set(names.chosen(select)) - {OBJECT_GRAPH_KEY}
     for pattern in drop:
-        dropped, search = names.require(pattern), compile_pattern(pattern).search
+        dropped = names.require(pattern)
         if dropped == {OBJECT_GRAPH_KEY} and not re.fullmatch(pattern, OBJECT_GRAPH_KEY):
             raise matches_nothing(pattern, names.url)
-        for key in sorted(dropped & kept & names.model_keys.keys()):
-            if not search(names.model_keys[key]) and not search(names.readable.get(key, key)):
-                raise errors.InvalidArgumentError(
-                    f"{pattern!r} would drop the model's weight {names.readable.get(key, key)!r}, "
-                    "which is only stored under the optimizer; use --strip-optimizer, or match "
-                    "the name that `tffs inspect` shows",
-                    tensor=key,
-                )
+        if weights := kept & names.matching_by_accident(pattern):
+            key = min(weights)
+            raise errors.InvalidArgumentError(
+                f"{pattern!r} would drop the model's weight {names.readable.get(key, key)!r}, "
+                "which is only stored under the optimizer; use --strip-optimizer, or match "
+                "the name that `tffs inspect` shows",
+                tensor=key,
+            )
         kept -= dropped
     if strip_optimizer:
         if not names.optimizer_keys:
@@ -201,7 +201,8 @@ def _casts(names: Names, infos: Mapping[str, TensorInfo], cast: Any) -> dict[str
         dtype = dtypes.as_dtype(spec)
         if not dtype.is_floating:
             raise errors.InvalidArgumentError(f"can cast only to floating point, not {dtype.name}")
-        if not (matching := floats & names.matching(pattern)):
+        matching = (floats & names.matching(pattern)) - names.matching_by_accident(pattern)
+        if not matching:
             which = f" that matches {pattern!r}" if pattern else ""
             raise errors.InvalidArgumentError(f"there is no floating-point tensor{which} to cast")
         chosen |= dict.fromkeys(matching, dtype)

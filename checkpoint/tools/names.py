@@ -143,6 +143,15 @@ class Names:
             found.update(key for key, alias in aliases.items() if search(alias))
         return found
 
+    def matching_by_accident(self, pattern: str) -> set[str]:
+        """The model's weights that match only because Keras 3 stores them under an optimizer."""
+        search = compile_pattern(pattern).search
+        return {
+            key
+            for key, model_key in self.model_keys.items()
+            if search(key) and not search(model_key) and not search(self.readable.get(key, key))
+        }
+
     def require(self, pattern: str) -> set[str]:
         if found := self.matching(pattern):
             return found
@@ -164,11 +173,17 @@ def choose(sides: Sequence[Names], select: Patterns, exclude: Patterns) -> list[
         if not (found := matching(pattern)):
             raise matches_nothing(pattern, sides[0].url)
         wanted |= found
-    unwanted = {key for pattern in as_list(exclude) for key in matching(pattern)}
-    return [
+    unwanted: set[str] = set()
+    for pattern in as_list(exclude):
+        for side in sides:
+            unwanted |= side.matching(pattern) - side.matching_by_accident(pattern)
+    chosen = [
         [key for key in side.keys if (not wanted or key in wanted) and key not in unwanted]
         for side in sides
     ]
+    if unwanted and not any(chosen):  # Or a check of nothing would pass.
+        raise errors.InvalidArgumentError("every tensor is excluded", sides[0].url)
+    return chosen
 
 
 def matches_nothing(pattern: str, url: str) -> errors.InvalidArgumentError:

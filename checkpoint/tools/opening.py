@@ -12,11 +12,11 @@ _MODEL_FILE = "model" + SAFETENSORS_SUFFIX  # What a Hugging Face model's folder
 
 
 def is_safetensors(url: str) -> bool:
-    return _name(url).removesuffix(SHARD_INDEX_SUFFIX).endswith(SAFETENSORS_SUFFIX)
+    return file_name(url).removesuffix(SHARD_INDEX_SUFFIX).endswith(SAFETENSORS_SUFFIX)
 
 
 def is_npz(url: str) -> bool:
-    return _name(url).endswith(NPZ_SUFFIX)
+    return file_name(url).endswith(NPZ_SUFFIX)
 
 
 def open_any(path: uri.PathLike) -> CheckpointReader:
@@ -36,9 +36,9 @@ def open_any(path: uri.PathLike) -> CheckpointReader:
         raise
 
 
-def _name(url: str) -> str:
+def file_name(url: str) -> str:
     """A signed link's query is no part of the file's name."""
-    return uri.redact(url).removesuffix("?***")
+    return uri.split(url.partition("?")[0] if uri.has_query(url) else url)[1]
 
 
 def _safetensors_file(url: str) -> str | None:
@@ -48,5 +48,5 @@ def _safetensors_file(url: str) -> str | None:
 def _open_safetensors(url: str) -> CheckpointReader:
     from tffs.checkpoint.tools.safetensors_file import SafetensorsStore
 
-    is_sharded = _name(url).endswith(SHARD_INDEX_SUFFIX)
+    is_sharded = file_name(url).endswith(SHARD_INDEX_SUFFIX)
     return CheckpointReader((SafetensorsStore(paths.absolute(url), is_sharded), url))

@@ -228,3 +228,8 @@ def test_v1_to_v2(tf, arrays):
 def test_real_v1_to_v2(tf, corpus, folder):
     run("convert", corpus / folder, "v2")
     assert_identical(tf_load(tf, "v2"), tf_load(tf, report("inspect", corpus / folder)["prefix"]))
+
+
+@pytest.mark.parametrize("name", ["m.weights.h5", "m.keras", "m.pt"])
+def test_another_format_is_not_taken_for_a_prefix(saved, name):
+    assert "cannot write this format" in error("convert", saved, name)

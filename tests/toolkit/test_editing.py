@@ -336,3 +336,13 @@ def test_only_the_ratio_of_weights_counts(weight):
     sources = [checkpoint.save(f"m{n}", {"w": np.float32([n + 0.25])}) for n in (2, 4)]
     checkpoint.average(sources, "mean", weights=[weight, weight])
     assert checkpoint.load("mean")["w"] == 3.25
+
+
+def test_a_pattern_for_the_optimizer_spares_the_weights_stored_under_it(keras_checkpoint):
+    prefix, weights = keras_checkpoint
+    checkpoint.edit(prefix, "half", cast={"optimizer": "float16"})
+    left = checkpoint.describe("half", exclude=["optimizer", GRAPH]).tensors
+    assert [info.dtype.name for info in left] == ["float32"] * len(weights)
+    checkpoint.edit(prefix, "rounded", cast="float16")
+    found = checkpoint.diff(prefix, "rounded", exclude="optimizer", ignore_dtype=True)
+    assert "net/head/kernel" in [one.readable_name for one in found.differences]

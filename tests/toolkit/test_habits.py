@@ -150,3 +150,10 @@ def test_no_tensor_is_in_memory_whole(arguments):
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_summaries_fit_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in run("--help").stdout.partition("Commands:")[2]
+    adapted = run("plugins").stdout.partition("\n\n")[2].splitlines()
+    assert len(adapted) > 1 and max(map(len, adapted)) <= 80

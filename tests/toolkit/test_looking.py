@@ -2,6 +2,7 @@
 
 import math
 import os
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -299,3 +300,21 @@ def test_corpus_statistics_agree_with_tensorflow(tf, corpus):
         for one in found:
             mean = loaded[one["name"]].mean(dtype=np.float64)
             assert math.isclose(one["mean"], mean, rel_tol=1e-9, abs_tol=1e-15)
+
+
+def test_a_check_of_nothing_does_not_pass(saved):
+    assert "every tensor is excluded" in error("stats", saved, "-x", ".")
+    assert "every tensor is excluded" in error("diff", saved, saved, "-s", "step", "-x", "st")
+
+
+def test_a_cast_on_loading_does_not_hold_every_stored_tensor():
+    checkpoint.save("m", {f"w{n}": np.ones(1 << 14) for n in range(1024)})
+    with checkpoint.load_checkpoint("m") as reader:
+        reader.get_tensors("w0", dtype="float16")
+        tracemalloc.start()
+        try:
+            loaded = reader.get_tensors(dtype="float16")
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert loaded["w9"].dtype == np.float16 and peak < 1024 * (8 << 14)

@@ -16,6 +16,7 @@ from tests.toolkit.helpers import (
     tf_load,
 )
 from tffs import checkpoint, gfile, parts
+from tffs.checkpoint.tools import destinations
 
 
 @pytest.fixture
@@ -162,3 +163,30 @@ def test_fs_loses_nothing_by_accident():
     assert contents(".") == {"d/f": b"x"}
     run("fs", "rm", "-r", "d")
     assert os.listdir() == []
+
+
+def test_rm_of_one_checkpoint_by_two_spellings(saved):
+    assert len(report("rm", saved, f"./{saved}")["deleted"]) == 2
+
+
+def test_fs_creates_the_folder_that_it_writes_into():
+    assert "missing: No such file" in error("fs", "cp", "missing", "never/")
+    Path("f").write_text("x")
+    run("fs", "cp", "f", "a/b/")
+    run("fs", "mv", "f", "c/g")
+    assert contents(".") == {"a/b/f": b"x", "c/g": b"x"} and sorted(os.listdir()) == ["a", "c"]
+
+
+def test_fs_cp_keeps_a_signature_out_of_the_name(s3_url, s3_server):
+    s3_server.put(f"{s3_url}/notes.txt", b"x")
+    key = {"Bucket": s3_url.removeprefix("s3://"), "Key": "notes.txt"}
+    run("fs", "cp", s3_server.client.generate_presigned_url("get_object", key), "d/")
+    assert contents("d") == {"notes.txt": b"x"}
+
+
+@pytest.mark.parametrize("command", ["mv"])
+def test_fs_spares_a_file_that_appears_after_its_check(command, s3_url, s3_server, monkeypatch):
+    Path("f").write_text("ours")
+    monkeypatch.setattr(destinations, "create_parent", lambda url: s3_server.put(url, b"theirs"))
+    assert "exists" in error("fs", command, "f", f"{s3_url}/f")
+    assert s3_server.get(f"{s3_url}/f") == b"theirs" and os.path.exists("f")

@@ -8,7 +8,7 @@ import click
 
 import tffs
 from tffs import errors, gfile, transfer, uri
-from tffs.checkpoint import atomic
+from tffs.checkpoint import atomic, paths
 from tffs.cli import options, output, progress
 from tffs.registry import filesystem_for
 
@@ -91,20 +91,26 @@ def stat(path: str, as_json: bool) -> None:
 
 
 @command.command(epilog=options.examples("fs cat s3://bucket/run/checkpoint"))
-@click.argument("paths", nargs=-1, required=True, type=options.PATH)
-def cat(paths: tuple[str, ...]) -> None:
+@click.argument("urls", metavar="PATHS...", nargs=-1, required=True, type=options.PATH)
+def cat(urls: tuple[str, ...]) -> None:
     """Write files to stdout, byte for byte."""
-    for path in paths:
+    for path in urls:
         file: Any = tffs.open(path, "rb")
         with file:
             shutil.copyfileobj(file, sys.stdout.buffer, _CAT_STEP)
 
 
 def _target(source: str, destination: str, force: bool) -> str:
+    """The file to write, in a folder that exists."""
+    from tffs.checkpoint.tools.destinations import create_parent
+    from tffs.checkpoint.tools.opening import file_name
+
+    gfile.stat(source)
     if destination.endswith("/") or gfile.isdir(destination):
-        destination = uri.join(destination, uri.split(source.rstrip("/"))[1])
+        destination = uri.join(destination, file_name(source.rstrip("/")))
     if gfile.exists(destination) and not force:
         raise errors.AlreadyExistsError("it exists; replace it with --force", destination)
+    create_parent(paths.absolute(destination))
     return destination
 
 
@@ -120,7 +126,6 @@ def cp(source: str, destination: str, force: bool) -> None:
 
 def _copy(source: str, target: str) -> None:
     """Through an upload, which an interruption discards, and which replaces only when whole."""
-    gfile.stat(source)  # Refuses an empty path.
     transfer.copy_between(filesystem_for(source), source, filesystem_for(target), target)
 
 
@@ -149,14 +154,14 @@ def mv(source: str, destination: str, force: bool) -> None:
 
 
 @command.command(epilog=options.examples("fs rm s3://bucket/run/notes.txt", "fs rm -r scratch"))
-@click.argument("paths", nargs=-1, required=True, type=options.PATH)
+@click.argument("urls", metavar="PATHS...", nargs=-1, required=True, type=options.PATH)
 @click.option("-r", "--recursive", is_flag=True, help="Also delete folders, with all in them.")
-def rm(paths: tuple[str, ...], recursive: bool) -> None:
+def rm(urls: tuple[str, ...], recursive: bool) -> None:
     """Delete files."""
-    for path in paths:
+    for path in urls:
         if not recursive and gfile.isdir(path) and not filesystem_for(path).is_link(path):
             raise errors.FailedPreconditionError("it is a folder; add --recursive", path)
         if recursive and uri.split(path.rstrip("/"))[1] in ("", ".", ".."):
             raise errors.InvalidArgumentError("give the folder to delete by its name", path)
-    for path in paths:
+    for path in urls:
         (gfile.rmtree if recursive else gfile.remove)(path)

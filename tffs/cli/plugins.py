@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import shutil
+import textwrap
 from typing import Any
 
 import click
 
 from tffs import discovery, errors, registry, validation
-from tffs.cli import output
+from tffs.cli import options, output
 
 _FEATURE_BY_SLOT = {
     "new_random_access_file": "read",
@@ -21,10 +23,10 @@ _FEATURE_BY_SLOT = {
 }
 
 
-@click.command("plugins")
+@click.command("plugins", epilog=options.examples("plugins", "plugins --json"))
 @output.json_option
 def command(as_json: bool) -> None:
-    """List the schemes, their plugins, and any plugin that did not load.
+    """List the schemes and their plugins.
 
     It imports each plugin but contacts no storage. The exit status is 1 if one did not load.
     """
@@ -70,7 +72,8 @@ def _print(report: dict[str, Any]) -> None:
     ]
     output.print_table(("scheme", "origin", "ABI/API", "capabilities"), rows)
     adapted = ", ".join(report["fsspec_schemes"])
-    click.echo(f"\nThrough fsspec, given its packages: {output.printable(adapted)}")
+    line = output.printable(f"Through fsspec, given its packages: {adapted}")
+    click.echo("\n" + textwrap.fill(line, shutil.get_terminal_size().columns))
     for failure in report["load_errors"]:
         subject = f"{failure['scheme']}:// from " if failure["scheme"] else ""
         click.echo(

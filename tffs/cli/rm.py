@@ -1,8 +1,10 @@
 """`tffs rm`."""
 
+import contextlib
+
 import click
 
-from tffs import uri
+from tffs import errors, uri
 from tffs.checkpoint.folder import delete_checkpoint
 from tffs.cli import options, output
 
@@ -21,7 +23,10 @@ def command(prefixes: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """
     files = [file for prefix in prefixes for file in delete_checkpoint(prefix, dry_run=True)]
     if not dry_run:
-        files = [file for prefix in dict.fromkeys(prefixes) for file in delete_checkpoint(prefix)]
+        files = []
+        for prefix in prefixes:
+            with contextlib.suppress(errors.NotFoundError):  # It was named twice.
+                files += delete_checkpoint(prefix)
     files = list(map(uri.redact, files))
     if as_json:
         output.print_json({"dry_run": dry_run, "deleted": files})
