@@ -39,7 +39,9 @@ def read_exactly(fs: Filesystem, file: RandomAccessFile, offset: int, buffer: me
     parallel.run([partial(read_piece, start) for start in range(0, len(buffer), step)], threads)
 
 
-def copy_between(source_fs: Filesystem, source: str, target_fs: Filesystem, target: str) -> None:
+def copy_between(
+    source_fs: Filesystem, source: str, target_fs: Filesystem, target: str, exclusive: bool = False
+) -> None:
     """Streams a file to another, durably. The target stays whole until the source is read.
 
     So copying a file onto itself, under any spelling, changes nothing.
@@ -48,7 +50,7 @@ def copy_between(source_fs: Filesystem, source: str, target_fs: Filesystem, targ
         size = file.size
         if source_fs is target_fs and len({*map(source_fs.translate_name, (source, target))}) == 1:
             return
-        with target_fs.new_upload(target, size) as upload:
+        with target_fs.new_upload(target, size, exclusive) as upload:
             if source_fs.capabilities.remote:
                 _copy_by_windows(source_fs, file, upload)
             while (offset := upload.tell()) < size:

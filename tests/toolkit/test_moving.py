@@ -184,7 +184,7 @@ def test_fs_cp_keeps_a_signature_out_of_the_name(s3_url, s3_server):
     assert contents("d") == {"notes.txt": b"x"}
 
 
-@pytest.mark.parametrize("command", ["mv"])
+@pytest.mark.parametrize("command", ["cp", "mv"])
 def test_fs_spares_a_file_that_appears_after_its_check(command, s3_url, s3_server, monkeypatch):
     Path("f").write_text("ours")
     monkeypatch.setattr(destinations, "create_parent", lambda url: s3_server.put(url, b"theirs"))

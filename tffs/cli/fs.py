@@ -121,12 +121,12 @@ def _target(source: str, destination: str, force: bool) -> str:
 def cp(source: str, destination: str, force: bool) -> None:
     """Copy a file, between any two schemes."""
     with progress.bar("Copying"):
-        _copy(source, _target(source, destination, force))
+        _copy(source, _target(source, destination, force), force)
 
 
-def _copy(source: str, target: str) -> None:
+def _copy(source: str, target: str, force: bool) -> None:
     """Through an upload, which an interruption discards, and which replaces only when whole."""
-    transfer.copy_between(filesystem_for(source), source, filesystem_for(target), target)
+    transfer.copy_between(filesystem_for(source), source, filesystem_for(target), target, not force)
 
 
 @command.command(epilog=options.examples("fs mv notes.txt s3://bucket/run/"))
@@ -146,7 +146,7 @@ def mv(source: str, destination: str, force: bool) -> None:
         if gfile.exists(target) and gfile.stat(target) == before:
             cause = "the two paths seem to name one file; use `tffs fs cp` if they do not"
             raise errors.FailedPreconditionError(cause, source)
-        _copy(source, target)
+        _copy(source, target, force)
         filesystem_for(target).sync_dir(uri.split(target)[0] or ".")
     if gfile.stat(source) != before:
         raise errors.AbortedError("it changed while it was copied, so it was not deleted", source)
