@@ -33,6 +33,15 @@ def cancel_pauses_when(is_unwanted: Callable[[], object]) -> None:
     _is_unwanted.set(is_unwanted)
 
 
+def try_start(thread: threading.Thread) -> bool:
+    """False if no thread can start, as while Python 3.12 exits. The caller then does the work."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
 def run(tasks: Sequence[Task], threads: int) -> None:
     """Runs the tasks, started in order, on the caller's thread and up to `threads - 1` others.
 
@@ -62,7 +71,8 @@ def run(tasks: Sequence[Task], threads: int) -> None:
     try:
         while pending and len(helpers) < min(threads, len(tasks)) - 1:
             helper = threading.Thread(target=work, name="tffs-io")
-            helper.start()
+            if not try_start(helper):
+                break
             helpers.append(helper)
         work()
         for helper in helpers:

@@ -101,19 +101,23 @@ class PartWriter:
         except Exception as error:
             self.abort()
             raise errors.translate(error, self.url)
-        sender = threading.Thread(
-            target=self._send, args=(self._number, self._offset, self._buffer), name="tffs-part"
-        )
-        sender.start()
-        self._senders = [*filter(threading.Thread.is_alive, self._senders), sender]
+        part = self._number, self._offset, self._buffer
+        sender = threading.Thread(target=self._send_aside, args=part, name="tffs-part")
+        if parallel.try_start(sender):
+            self._senders = [*filter(threading.Thread.is_alive, self._senders), sender]
+        else:
+            self._send(*part)
         self._in_flight += 1
         self._number += 1
         self._offset += self._filled
         self._filled = 0
         self._buffer = spare if spare and len(spare) == size else _allocate(size, huge_pages=True)
 
-    def _send(self, number: int, offset: int, data: memoryview) -> None:
+    def _send_aside(self, number: int, offset: int, data: memoryview) -> None:
         parallel.cancel_pauses_when(lambda: self._is_aborted)
+        self._send(number, offset, data)
+
+    def _send(self, number: int, offset: int, data: memoryview) -> None:
         try:
             self._upload.write_part(number, offset, data, False)
         except BaseException as error:

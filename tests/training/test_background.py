@@ -192,3 +192,15 @@ sys.exit(bool(status))
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
     assert read_version(f"{tmp_path}/ckpt-1") == 1
+
+
+def test_a_save_needs_no_new_thread(root, monkeypatch):
+    """Python 3.12 starts none once the exit has begun."""
+
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        prefix = checkpoint.CheckpointManager(root, 1).save(1, tensors(1, 60_000))
+    assert read_version(prefix) == 1
