@@ -106,12 +106,13 @@ def test_a_deletion_during_an_overwrite_leaves_no_index_without_data(s3_url):
     assert not paths.children(s3_url)
 
 
-def test_an_exception_inside_with_aborts_the_upload(s3_server, s3_url):
+def test_an_exception_inside_with_aborts_the_upload(s3_server, s3_url, s3_proxy):
     with pytest.raises(ZeroDivisionError), checkpoint.Writer(f"{s3_url}/model") as writer:
         writer.add("first", tensors(1, columns=60_000)["weights"])
         writer.add("second", 1 / 0)
     assert s3_server.names(s3_url) == []
-    assert "Uploads" not in s3_server.client.list_multipart_uploads(Bucket=s3_url[5:])
+    on_the_upload = [sent.method for sent in s3_proxy.requests if "uploadId" in sent.target]
+    assert on_the_upload[-1] == "DELETE" and "POST" not in on_the_upload
 
 
 def test_a_name_just_within_the_limit(tmp_path):
