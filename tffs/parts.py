@@ -143,7 +143,11 @@ class PartWriter:
 def _allocate(size: int, *, huge_pages: bool) -> memoryview:
     """Page-aligned memory. Huge pages pay off only in a buffer that will be filled."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    if huge_pages:
+        advise_huge_pages(memory)
     return memoryview(memory)
+
+
+def advise_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # Only some Linux kernels have them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
