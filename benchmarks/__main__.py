@@ -8,20 +8,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.suites import HEADER, run_suite
-
-SUITES = (
-    "local",
-    "formats",
-    "remote",
-    "others",
-    "training",
-    "toolkit",
-    "files",
-    "native",
-    "untuned",
-    "interfaces",
-)
+from benchmarks.suites import HEADER, SUITES, run_suite
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from benchmarks.harness import Row
-from benchmarks.suites import HEADER, table_line
+from benchmarks.suites import HEADER, SUITES, table_line
 
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS_HEADING = "## Results\n"
@@ -52,7 +52,7 @@ def chart(rows: list[Row]) -> str:
 
 def main(results_path: str) -> None:
     results = json.loads(Path(results_path).read_text())
-    suites = {name: [Row(**row) for row in rows] for name, rows in results.items()}
+    suites = {name: [Row(**row) for row in results[name]] for name in SUITES}
     tables = (
         "\n".join([f"\n### {n}\n", HEADER, *map(table_line, rows), ""])
         for n, rows in suites.items()

@@ -6,6 +6,18 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
+SUITES = (
+    "local",
+    "formats",
+    "remote",
+    "others",
+    "training",
+    "toolkit",
+    "files",
+    "native",
+    "untuned",
+    "interfaces",
+)
 HEADER = "| Job | tffs | Peer | Peer's | Ratio | Target |\n|---|--:|---|--:|--:|---|"
 
 
