@@ -297,7 +297,10 @@ def test_a_copy_moves_no_data_through_the_client(store):
     assert sum(request.sent + request.received for request in store.proxy.requests) < 10_000
 
 
-def test_a_copy_of_a_file_that_changes_keeps_its_target(store):
+def test_a_copy_of_a_file_that_changes_keeps_its_target(store, request):
+    if store.url.startswith("s3:"):
+        request.getfixturevalue("minio")  # moto ignores a condition on a copy's source.
+
     def replace_the_source(request):
         if request.method in ("PUT", "POST"):
             store.proxy.fault_for = lambda _: None
