@@ -22,7 +22,6 @@ from tffs.checkpoint.store import (
     Request,
     Span,
     raise_fault,
-    read_exactly,
     read_range,
 )
 from tffs.checkpoint.transfers import Chunks, Scratch, Transfer, to_native_order
@@ -367,5 +366,5 @@ def _read_run(file: RandomAccessFile, starts: list[int], stops: list[int]) -> Se
     if len(starts) == 1:
         return [read_range(file, base, stops[0] - base)]
     block = bytearray(max(stops) - base)
-    read_exactly(file, base, memoryview(block))
+    file.read_exactly(base, memoryview(block))
     return [block[start - base : stop - base] for start, stop in zip(starts, stops, strict=True)]

@@ -1,6 +1,5 @@
 """Copying tensors aside, as fast as memory allows, so that their owner can go on changing them."""
 
-import contextlib
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -14,6 +13,7 @@ from tffs.checkpoint.dtypes import Array
 from tffs.checkpoint.frameworks import is_dask_array_type
 from tffs.checkpoint.layout import ALIGNMENT
 from tffs.checkpoint.values import Chunked, as_tensor
+from tffs.parts import advise
 
 _SMALL_SIZE = 64 << 10
 _PIECE_SIZE = 16 << 20
@@ -70,7 +70,7 @@ class Snapshots:
         """The system may take the memory back, should it run short before the next snapshot."""
         snapshot.values.clear()
         if snapshot.memory is not None:
-            _advise(snapshot.memory, "MADV_FREE")
+            advise(snapshot.memory, "MADV_FREE")
             self._spare = snapshot.memory
 
     def _reserve(self, size: int) -> mmap.mmap:
@@ -83,7 +83,7 @@ class Snapshots:
                 raise errors.ResourceExhaustedError(
                     f"no memory for a snapshot of {size:,} bytes; `save` needs none"
                 ) from error
-            _advise(memory, "MADV_HUGEPAGE")
+            advise(memory, "MADV_HUGEPAGE")
         return memory
 
 
@@ -100,11 +100,6 @@ def _copy_into(memory: mmap.mmap, arrays: Iterable[Array]) -> list[Array]:
             tasks.append(partial(np.copyto, copy[box.slices], array[box.slices]))
     parallel.run(tasks, min(parallel.cpu_count(), _MAX_THREADS))
     return copies
-
-
-def _advise(memory: mmap.mmap, advice: str) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # Not every system knows it.
-        memory.madvise(getattr(mmap, advice))
 
 
 def _copy_lazy(value: Any) -> Any:

@@ -170,11 +170,5 @@ class Store(ABC):
     def close(self) -> None: ...
 
 
-def read_exactly(file: RandomAccessFile, offset: int, buffer: memoryview) -> memoryview:
-    if file.read_into(offset, buffer, bulk=True) < len(buffer):
-        raise errors.ReplacedError("the file shrank while it was read; open it again", file.url)
-    return buffer
-
-
 def read_range(file: RandomAccessFile, offset: int, size: int) -> memoryview:
-    return read_exactly(file, offset, np.empty(size, np.uint8).data)
+    return file.read_exactly(offset, np.empty(size, np.uint8).data)

@@ -12,7 +12,7 @@ from tffs.checkpoint import boxes
 from tffs.checkpoint.casts import copy_values
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.formats.crc import accumulate, crc
-from tffs.checkpoint.store import Piece, Request, read_exactly
+from tffs.checkpoint.store import Piece, Request
 from tffs.files import RandomAccessFile
 from tffs.ops import Capabilities
 from tffs.parallel import Task
@@ -163,7 +163,7 @@ class Transfer:
 
     def _read(self, start: int, size: int, out: memoryview | None = None) -> memoryview:
         buffer = self._scratch.take(size) if out is None else out[start : start + size]
-        return read_exactly(self._file(), self._offset + start, buffer)
+        return self._file().read_exactly(self._offset + start, buffer)
 
     def _in_order(self, out: memoryview | None) -> Iterator[Task]:
         def read(start: int, stop: int) -> None:

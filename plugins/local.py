@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from tffs import errors, uri
 from tffs.ops import FileStatistics, Plugin
-from tffs.parts import advise_huge_pages
+from tffs.parts import advise
 from tffs.plugins import local_target
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
@@ -82,7 +82,7 @@ class _Region:
             self._memory = mmap.mmap(reader.descriptor, 0, access=mmap.ACCESS_READ)
         finally:
             reader.cleanup()
-        advise_huge_pages(self._memory)  # What is not cached yet then maps in far fewer steps.
+        advise(self._memory, "MADV_HUGEPAGE")  # What is not cached yet then maps in fewer steps.
 
     def data(self) -> memoryview:
         return memoryview(self._memory)

@@ -95,6 +95,12 @@ class RandomAccessFile(_OpenFile):
             filled += count
         return filled
 
+    def read_exactly(self, offset: int, buffer: memoryview) -> memoryview:
+        """Fills and returns a byte buffer, by a bulk read of a range that the file had."""
+        if self.read_into(offset, buffer, bulk=True) < len(buffer):
+            raise errors.ReplacedError("the file shrank while it was read; open it again", self.url)
+        return buffer
+
     def read(self, offset: int, size: int, *, bulk: bool = False) -> bytearray:
         """Up to `size` bytes; fewer only at the end of the file."""
         data = bytearray(size)

@@ -144,10 +144,11 @@ def _allocate(size: int, *, huge_pages: bool) -> memoryview:
     """Page-aligned memory. Huge pages pay off only in a buffer that will be filled."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
-        advise_huge_pages(memory)
+        advise(memory, "MADV_HUGEPAGE")
     return memoryview(memory)
 
 
-def advise_huge_pages(memory: mmap.mmap) -> None:
-    with contextlib.suppress(OSError, AttributeError):  # Only some Linux kernels have them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+def advise(memory: mmap.mmap, advice: str) -> None:
+    """Gives the kernel a hint, by the name of its `MADV_` constant. Not every system knows each."""
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(getattr(mmap, advice))

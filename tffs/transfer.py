@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tffs import errors, parallel
+from tffs import parallel
 
 if TYPE_CHECKING:
     from tffs.files import RandomAccessFile
@@ -30,9 +30,7 @@ def read_exactly(fs: Filesystem, file: RandomAccessFile, offset: int, buffer: me
     step, threads = fs.capabilities.request_size, fs.capabilities.concurrency
 
     def read_piece(start: int) -> None:
-        piece = buffer[start : start + step]
-        if file.read_into(offset + start, piece, bulk=True) < len(piece):
-            raise errors.ReplacedError("the file shrank while it was read", file.url)
+        file.read_exactly(offset + start, buffer[start : start + step])
 
     if not fs.capabilities.remote:
         threads = min(threads, parallel.cpu_count())

@@ -20,7 +20,7 @@ from tffs import errors, parallel
 from tffs.checkpoint import boxes
 from tffs.checkpoint.dtypes import Array, DType, Shape
 from tffs.checkpoint.reader import CheckpointReader
-from tffs.checkpoint.store import TensorInfo, read_exactly
+from tffs.checkpoint.store import TensorInfo
 from tffs.checkpoint.transfers import bytes_of
 from tffs.registry import filesystem_for
 
@@ -248,7 +248,7 @@ class _Source:
         dtype = self._dtype
         data = buffer[: box.volume * dtype.size]
         try:
-            read_exactly(self.span.file(), self.span.offset + start * dtype.size, data.data)
+            self.span.file().read_exactly(self.span.offset + start * dtype.size, data.data)
         except (errors.ReplacedError, errors.NotFoundError) as error:
             raise self._diagnosed(error)
         except errors.TffsError as error:
