@@ -14,9 +14,19 @@ from pathlib import Path
 
 import benchmarks.cases  # noqa: F401
 from benchmarks.bench import CASES, Bench
-from benchmarks.report import HEADER, table_line
+from benchmarks.harness import Row, amount
 from tests.support.servers import s3
 from tests.support.servers.process import ServerMissingError
+
+HEADER = "| Case | Job | tffs | Peer | Peer's | Ratio | Target |\n|---|---|--:|---|--:|--:|---|"
+
+
+def table_line(case: str, row: Row) -> str:
+    verdict = ""
+    if row.target:
+        verdict = f"{row.target:.2g}x {'**short**' if row.ratio < row.target else 'met'}"
+    ours, theirs = amount(row.ours, row.unit), amount(row.theirs, row.unit)
+    return f"| {case} | {row.job} | {ours} | {row.peer} | {theirs} | {row.ratio:.2f}x | {verdict} |"
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -33,6 +33,14 @@ class Row:
         return self.theirs / self.ours if self.ours else float("inf")
 
 
+def amount(value: float, unit: str) -> str:
+    if unit == "s":
+        return f"{value:.3g} s" if value >= 0.9995 else f"{value * 1e3:.3g} ms"
+    if unit == "x":
+        return f"{value:.2f}x"
+    return f"{value:.2f} {unit}" if unit == "s/GB" else f"{value:,.0f} {unit}"
+
+
 @dataclass(frozen=True)
 class Library:
     module: str

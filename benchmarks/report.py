@@ -1,68 +1,75 @@
-"""`python -m benchmarks.report RESULTS.json`: puts a run's main rows and chart in the manual."""
+"""`python -m benchmarks.report`: writes the manual's table and chart from docs/benchmarks.json."""
 
 import json
-import sys
 from html import escape
 from pathlib import Path
 
-from benchmarks.harness import Row
+from benchmarks.harness import Row, amount
 
 DOCS = Path(__file__).parent.parent / "docs"
 RESULTS_HEADING = "## Results\n"
-HEADER = "| Case | Job | tffs | Peer | Peer's | Ratio | Target |\n|---|---|--:|---|--:|--:|---|"
-# Each entry picks a case's first row with that peer. A label also puts the row in the chart.
-PUBLISHED = (
-    ("load", "RestoreV2", "Load 1 GB"),
-    ("load-mmap", "RestoreV2", "Load 1 GB, verified mmap"),
-    ("load-sliced", "RestoreV2", "Load 1 GB in slices"),
-    ("load-odd-shapes", "RestoreV2", None),
-    ("load-mid-sized", "RestoreV2", None),
-    ("load-many", "RestoreV2", "Load 50,000 tensors"),
-    ("list-many", "TensorFlow's reader", "List 50,000 tensors"),
-    ("load-strings", "RestoreV2", None),
-    ("load-safetensors", "safetensors", None),
-    ("load-cold", "Run:ai", None),
-    ("load-busy", "tffs, idle", None),
-    ("frameworks-load", "Orbax", "Load 500 MB"),
-    ("frameworks-load", "torch DCP", None),
-    ("save", "SaveV2 + fsync", "Save 1 GB, durably"),
-    ("save", "bare O_DIRECT loop", None),
-    ("save-many", "SaveV2 + fsync", "Save 50,000 tensors, durably"),
-    ("save-async-busy", "tffs, idle", None),
-    ("s3-load", "awscrt", None),
-    ("s3-load", "Run:ai", "Load 500 MB from S3"),
-    ("s3-load-busy-200", "awscrt", None),
-    ("s3-save", "obstore", None),
-    ("s3-save", "s3torchconnector", "Save 500 MB to S3"),
-    ("s3-save-busy-200", "awscrt", None),
-    ("link-load", "s3fs file", None),
-    ("link-save", "s3fs file", None),
-    ("gcs-save", "tffs, to S3", None),
-    ("cache-load", "awscrt", None),
-    ("s3-requests", "bound", None),
-    ("inspect", "inspect_checkpoint", None),
-    ("tool-diff", "TensorFlow script", None),
-    ("tool-to-safetensors", "TensorFlow script", None),
-    ("memory", "bound", None),
+HEADER = (
+    "| Job | tffs | Fastest peer | Its figure | Ratio | Other peers |\n|---|--:|---|--:|--:|---|"
 )
+# The jobs that the manual shows. A label also puts the job in the chart.
+PUBLISHED = {
+    "Load 500 MB": "Load 500 MB",
+    "Load 500 MB, cold": "Load 500 MB, cold",
+    "Load 1 GB that TensorFlow wrote": "Load TensorFlow's 1 GB",
+    "Map and verify 1 GB that TensorFlow wrote": "Map and verify it",
+    "Load 1 GB in slices": None,
+    "Load 3,000 tensors of 80 KB": None,
+    "Load 50,000 tensors": "Load 50,000 tensors",
+    "Load 700,000 strings": None,
+    "Load 1 GB, busy": None,
+    "Save 1 GB, durably": "Save 1 GB, durably",
+    "Save 50,000 tensors, durably": "Save 50,000 tensors",
+    "Save 500 MB incrementally to disk, 1% changed": None,
+    "Save a module, durably": "Save a PyTorch module",
+    "Restore into a module": "Restore it",
+    "Save a pytree, durably": "Save a JAX pytree",
+    "Restore like a pytree": "Restore it",
+    "2 torch ranks save 500 MB with tffs": "Save from 2 PyTorch ranks",
+    "2 torch ranks restore 500 MB with tffs": None,
+    "2 jax ranks save 500 MB with tffs": None,
+    "Load a torch.save file, 500 MB": None,
+    "Load a torch.save file, 3,000 tensors of 80 KB": None,
+    "Load a `.keras` file, 500 MB": None,
+    "Load 1 GB of safetensors": None,
+    "Load 500 MB from S3": "Load 500 MB from S3",
+    "Load 500 MB from S3 again, with cache_dir": "Load it again, with cache_dir",
+    "Load 200 MB from S3, busy": None,
+    "Save 500 MB to S3": "Save 500 MB to S3",
+    "Save 50 MB to S3, busy": None,
+    "Load 1 GB from the S3-like link": None,
+    "Save 500 MB incrementally on the S3-like link, 1% changed": None,
+    "`tffs inspect`": None,
+    "`convert` 1 GB to safetensors": None,
+}
 
 
-def amount(value: float, unit: str) -> str:
-    if unit == "s":
-        return f"{value:.3g} s" if value >= 0.9995 else f"{value * 1e3:.3g} ms"
-    if unit == "x":
-        return f"{value:.2f}x"
-    return f"{value:.2f} {unit}" if unit == "s/GB" else f"{value:,.0f} {unit}"
+def peers_of(job: str, rows: list[Row]) -> list[Row]:
+    """Returns the job's rows, fastest peer first.
+
+    A bare loop is no library, so it is left out. So is tffs itself, unless the job has no other.
+    """
+    found = [row for row in rows if row.job == job and not row.peer.startswith("bare")]
+    if not found:
+        raise SystemExit(f"The run has no row for {job!r}; it needs every case and peer.")
+    libraries = [row for row in found if "tffs" not in row.peer]
+    return sorted(libraries or found, key=lambda row: row.ratio)
 
 
-def is_short(row: Row) -> bool:
-    return row.target is not None and row.ratio < row.target
-
-
-def table_line(case: str, row: Row) -> str:
-    verdict = f"{row.target:.2g}x {'**short**' if is_short(row) else 'met'}" if row.target else ""
-    ours, theirs = amount(row.ours, row.unit), amount(row.theirs, row.unit)
-    return f"| {case} | {row.job} | {ours} | {row.peer} | {theirs} | {row.ratio:.2f}x | {verdict} |"
+def table_line(fastest: Row, *others: Row) -> str:
+    cells = (
+        fastest.job,
+        amount(fastest.ours, fastest.unit),
+        fastest.peer,
+        amount(fastest.theirs, fastest.unit),
+        f"{fastest.ratio:.2f}x",
+        ", ".join(f"{row.peer} {row.ratio:.1f}x" for row in others),
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def chart(bars: list[tuple[str, Row]]) -> str:
@@ -72,15 +79,15 @@ def chart(bars: list[tuple[str, Row]]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{bottom + 28}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="16" y="26" font-weight="bold">Times as fast as the peer, checksums on</text>',
+        '<text x="16" y="26" font-weight="bold">Times as fast as the fastest peer</text>',
     ]
     for number, (label, row) in enumerate(bars):
         y, width = top + number * pitch, row.ratio * scale
-        caption = f"{row.ratio:.1f}x {row.peer}"
+        caption, caption_x = f"{row.ratio:.1f}x {row.peer}", left + max(width, scale) + 8
         parts += [
             f'<text x="{left - 10}" y="{y + 15}" text-anchor="end">{escape(label)}</text>',
             f'<rect x="{left}" y="{y}" width="{width:.0f}" height="20" fill="#2f6fb3"/>',
-            f'<text x="{left + width + 8:.0f}" y="{y + 15}">{escape(caption)}</text>',
+            f'<text x="{caption_x:.0f}" y="{y + 15}">{escape(caption)}</text>',
         ]
     level = f"{left + scale:.0f}"
     parts += [
@@ -90,25 +97,18 @@ def chart(bars: list[tuple[str, Row]]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
-def main(results_path: str) -> None:
-    """Every row that misses its target is published too."""
-    results = json.loads(Path(results_path).read_text())
-    rows = [(case, Row(**row)) for case, result in results.items() for row in result["rows"]]
-    shown, bars = [], []
-    for case, peer, label in PUBLISHED:
-        row = next((row for name, row in rows if (name, row.peer) == (case, peer)), None)
-        if row is None:
-            sys.exit(f"The run has no row of {case} beside {peer}; it needs every case and peer.")
-        shown.append((case, row))
-        if label:
-            bars.append((label, row))
-    shown += [pair for pair in rows if is_short(pair[1]) and pair not in shown]
+def main() -> None:
+    results = json.loads((DOCS / "benchmarks.json").read_text())
+    rows = [Row(**row) for result in results.values() for row in result["rows"]]
+    jobs = {job: peers_of(job, rows) for job in PUBLISHED}
     page = DOCS / "benchmarks.md"
-    method = page.read_text().partition(RESULTS_HEADING)[0]
-    table = "\n".join([HEADER, *(table_line(*pair) for pair in shown)])
-    page.write_text(f"{method}{RESULTS_HEADING}\n{table}\n")
+    before, _, rest = page.read_text().partition(RESULTS_HEADING)
+    _, next_heading, after = rest.partition("\n## ")
+    table = "\n".join([HEADER, *(table_line(*peers) for peers in jobs.values())])
+    page.write_text(f"{before}{RESULTS_HEADING}\n{table}\n{next_heading}{after}")
+    bars = [(label, jobs[job][0]) for job, label in PUBLISHED.items() if label]
     (DOCS / "speed.svg").write_text(chart(bars))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import benchmarks.cases  # noqa: F401
 from benchmarks import report
-from benchmarks.bench import CASES, OTHER_CHECKOUT
+from benchmarks.bench import OTHER_CHECKOUT
 from benchmarks.harness import Row
 
 
@@ -22,17 +21,17 @@ def test_a_case_runs_by_name_beside_another_python(tmp_path, minio):
     assert [row["peer"] for row in result["rows"]] == [OTHER_CHECKOUT, "tffs without its cache"]
 
 
-def test_the_report_shows_the_main_rows_and_every_miss(tmp_path, monkeypatch):
-    rows = {name: [Row("unlisted and met", 1, "other", 2, 2)] for name in CASES}
-    for name, peer, _ in report.PUBLISHED:
-        rows[name].append(Row("listed", 1, peer, 2))
-    rows["bridge"].append(Row("unlisted and missed", 1, "other", 1.9, 2))
-    results = {name: {"rows": list(map(dataclasses.asdict, rows[name]))} for name in rows}
-    (tmp_path / "run.json").write_text(json.dumps(results))
-    (tmp_path / "benchmarks.md").write_text("Method\n## Results\nold")
+def test_the_report_compares_each_job_with_the_fastest_library(tmp_path, monkeypatch):
+    times = {"slow": 9, "fast": 2, "bare loop": 0.5, "tffs, idle": 0.7}
+    jobs = [*report.PUBLISHED, "unlisted"]
+    rows = [dataclasses.asdict(Row(job, 1, *peer)) for job in jobs for peer in times.items()]
+    (tmp_path / "benchmarks.json").write_text(json.dumps({"case": {"rows": rows}}))
+    (tmp_path / "benchmarks.md").write_text("Opening\n## Results\nstale\n## Method\nkept")
     monkeypatch.setattr(report, "DOCS", tmp_path)
-    report.main(tmp_path / "run.json")
+    report.main()
     page = (tmp_path / "benchmarks.md").read_text()
-    assert page.startswith("Method\n") and page.count("| listed |") == len(report.PUBLISHED)
-    assert "unlisted and missed" in page and "unlisted and met" not in page
-    assert "Load 1 GB" in (tmp_path / "speed.svg").read_text()
+    assert page.startswith("Opening\n") and page.endswith("|\n\n## Method\nkept")
+    assert page.count("| 1 s | fast | 2 s | 2.00x | slow 9.0x |") == len(report.PUBLISHED)
+    assert "unlisted" not in page and "stale" not in page
+    chart = (tmp_path / "speed.svg").read_text()
+    assert "2.0x fast" in chart and "slow" not in chart

@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import BARE, TENSORFLOW, TFFS, Bench, case
+from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, case
 from benchmarks.harness import Library, Row
 
 CHECKPOINTERS = {
@@ -31,7 +31,11 @@ def load(bench: Bench) -> Iterator[Row]:
         peer: library(f"{name}_load", bench.written(library, "500 MB", f"{name}_save"))
         for peer, (library, name) in CHECKPOINTERS.items()
     }
-    yield from bench.time(TFFS("load", bench.written(TFFS, "500 MB")), peers, 3).rows("Load 500 MB")
+    prefix = bench.written(TFFS, "500 MB")
+    path = bench.written(SAFETENSORS, "500 MB", suffix=".safetensors")
+    peers["RestoreV2"] = TENSORFLOW("load", prefix)
+    peers["safetensors"], peers["Run:ai"] = SAFETENSORS("load", path), RUNAI("load", path)
+    yield from bench.time(TFFS("load", prefix), peers, 3).rows("Load 500 MB")
 
 
 @case("pause-many", "other", "50,000 tensors")
