@@ -31,7 +31,6 @@ from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.registry import filesystem_for
 from tffs.runtime import parallel
 from tffs.runtime.memory import Arena, Scratch
-from tffs.vfs import atomic
 from tffs.vfs.files import RandomAccessFile
 
 Payload = bytearray | memoryview
@@ -385,7 +384,7 @@ class Engine:
                 self._file_sizes[url] = self._file(url).size
 
         if unknown := urls.difference(self._file_sizes):
-            atomic.run_requests(self._fs, measure, unknown)
+            self._fs.run_requests(measure, unknown)
         return sum(self._file_sizes.get(url, 0) for url in urls)
 
     def _not_stored(self, name: str, extent: Extent) -> errors.TffsError:

@@ -9,7 +9,6 @@ from tffs import errors, uri
 from tffs.checkpoint.formats import identify, paths, registry
 from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
 
 _MAX_PROBED_FILES = 100  # Of those whose names do not suggest a checkpoint.
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,30})", re.DOTALL)
@@ -104,7 +103,7 @@ def find_checkpoints(
         if is_checkpoint:
             found.add(likely.get(url) or unlikely[url])
 
-    atomic.run_requests(filesystem_for(directory), probe, [*likely, *unlikely])
+    filesystem_for(directory).run_requests(probe, [*likely, *unlikely])
     return sorted(found, key=lambda source: (natural_key(source.prefix), source))
 
 
@@ -129,7 +128,7 @@ def find_other_formats(directory: str, children: Mapping[str, bool]) -> list[Sou
         with contextlib.suppress(errors.PermissionDeniedError):
             found[url] = by_content(url)
 
-    atomic.run_requests(filesystem_for(directory), probe, unsure)
+    filesystem_for(directory).run_requests(probe, unsure)
     return [source for source in found.values() if source and source.format.module]
 
 

@@ -8,7 +8,6 @@ from tffs import errors, uri
 from tffs.checkpoint.formats import identify
 from tffs.checkpoint.formats.store import OpenCheckpoint
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
 from tffs.vfs.files import RandomAccessFile
 
 MAX_INDEX_SIZE = 100_000_000
@@ -49,7 +48,7 @@ def read_each(
     urls = sorted(set(urls))
     fs, files = filesystem_for(checkpoint.url), checkpoint.open_files
     try:
-        headers = atomic.run_requests(fs, lambda url: parse(files.get(url)), urls)
+        headers = fs.run_requests(lambda url: parse(files.get(url)), urls)
     except (errors.NotFoundError, errors.DataLossError):
         checkpoint.check_current()  # A save deletes the shards of the index that it replaces.
         raise

@@ -18,7 +18,6 @@ from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
 from tffs.vfs.files import RandomAccessFile
 
 MAX_END_SIZE = 22 + 0xFFFF
@@ -175,7 +174,7 @@ def _read_headers(file: RandomAccessFile, entries: list[zipfile.ZipInfo]) -> lis
 
     sizes = np.minimum(sizes, file.size - starts)
     gathers = planner.plan_gathers(np.zeros_like(starts), starts, sizes, limits)
-    atomic.run_requests(fs, read, gathers)
+    fs.run_requests(read, gathers)
     return headers
 
 

@@ -15,7 +15,7 @@ from tffs.checkpoint.writing.attachments import DeclinedError, run_copies
 from tffs.checkpoint.writing.commit import MAX_SHARDS, Transaction, access_for
 from tffs.checkpoint.writing.destinations import FileDestination, PrefixDestination
 from tffs.registry import filesystem_for
-from tffs.vfs import access, atomic, transfer
+from tffs.vfs import access, atomic, removal, transfer
 from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.stamp import Stamp
@@ -114,7 +114,7 @@ def copy_v1(targets: dict[str, str], copier: Copier) -> None:
             if not stays_in_store(reader, first):
                 raise_first(reader.find_faults(), first)
     except BaseException:
-        atomic.delete_quietly(fs, reversed(created), "its copy failed")
+        removal.delete_quietly(fs, reversed(created), "its copy failed")
         raise
 
 

@@ -24,7 +24,7 @@ from tffs.checkpoint.writing.commit import Transaction
 from tffs.checkpoint.writing.destinations import Destination, PrefixDestination
 from tffs.ops import FileStatistics
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic, transfer
+from tffs.vfs import transfer
 
 _MIN_STRETCH = 256 << 10
 _MAX_STRETCHES = 4096
@@ -73,7 +73,7 @@ class Stretches:
         stored.sort(key=lambda piece: piece.location[:2])
         self._statistics: dict[str, FileStatistics] = {}
         urls = {piece.location.url for piece in stored if piece.name in wanted}
-        atomic.run_requests(fs, lambda url: self._statistics.update({url: fs.stat(url)}), urls)
+        fs.run_requests(lambda url: self._statistics.update({url: fs.stat(url)}), urls)
         found: list[_Stretch] = []
         for url, in_file in groupby(stored, lambda piece: piece.location.url):
             if url in urls:

@@ -11,7 +11,6 @@ from tffs.checkpoint.formats.listing import Source, split_name
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.training.state_file import FolderState
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
 from tffs.vfs.stamp import Stamp, stamp_of
 
 MANAGER_KEY = "tffs.manager"
@@ -106,7 +105,7 @@ def describe(
     if not sources:
         return []
     fs = filesystem_for(sources[0].prefix)
-    described = atomic.run_requests(fs, lambda one: _describe(one, children, state), sources)
+    described = fs.run_requests(lambda one: _describe(one, children, state), sources)
     return list(filter(None, described))
 
 

@@ -22,7 +22,7 @@ from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of
 from tffs.checkpoint.training.folder import Folder
 from tffs.checkpoint.training.state_file import FolderState
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
+from tffs.vfs import atomic, removal
 from tffs.vfs.stamp import Stamp, current_stamp
 
 _log = logging.getLogger("tffs")
@@ -90,11 +90,11 @@ def _delete_files(deletion: Deletion, reason: str) -> None:
         if not atomic.delete_if_unchanged(fs, url, deletion.stamp, reason) and fs.is_file(url):
             raise _changed(deletion)
     elif url in deletion.files:
-        atomic.delete_files(fs, [url], reason)
+        removal.delete_files(fs, [url], reason)
     elif fs.is_file(url):
         raise _changed(deletion)
     fs.sync_dir(uri.split(url)[0])
-    atomic.delete_files(fs, [file for file in deletion.files if file != url], reason)
+    removal.delete_files(fs, [file for file in deletion.files if file != url], reason)
     progress.log_done(
         "Deleted checkpoint", uri.join(uri.split(url)[0], deletion.name), size, started
     )
@@ -109,7 +109,7 @@ def _size_of(deletion: Deletion) -> int:
         except errors.TffsError:  # A log line must not stop a deletion.
             return 0
 
-    return sum(atomic.run_requests(fs, measure, deletion.files))
+    return sum(fs.run_requests(measure, deletion.files))
 
 
 def _changed(deletion: Deletion) -> errors.ConflictError:

@@ -14,7 +14,7 @@ from tffs.checkpoint.formats.listing import split_name
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.training.folder import Folder
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic, drafts
+from tffs.vfs import atomic, drafts, removal
 from tffs.vfs.filesystem import Filesystem
 
 _REASON = "a save or a deletion that never finished left it, and it has been idle for a day"
@@ -31,7 +31,7 @@ def clear_leftovers(folder: Folder, series: str) -> None:
             if _are_idle(fs, urls):
                 with atomic.locked(fs, directory):
                     if not (index and fs.is_file(index)) and _are_idle(fs, urls):
-                        atomic.delete_quietly(fs, urls, _REASON)
+                        removal.delete_quietly(fs, urls, _REASON)
         for child, is_directory in folder.children.items():
             if is_directory and parts.fullmatch(child):
                 _clear_parts(fs, uri.join(directory, child))
@@ -68,6 +68,6 @@ def _clear_parts(fs: Filesystem, directory: str) -> None:
     names = list(filter(re.compile(paths.PART_NAME).fullmatch, children))
     urls = [uri.join(directory, name) for name in names]
     if _are_idle(fs, urls or [directory]):
-        atomic.delete_quietly(fs, urls, _REASON)
+        removal.delete_quietly(fs, urls, _REASON)
         if len(names) == len(children) and fs.exists(directory):
             fs.delete_dir(directory)

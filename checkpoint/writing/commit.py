@@ -25,7 +25,7 @@ from tffs.checkpoint.formats import identify, paths
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.ops import Access, Bytes
 from tffs.registry import filesystem_for
-from tffs.vfs import access, atomic, drafts
+from tffs.vfs import access, atomic, drafts, removal
 from tffs.vfs.filesystem import Filesystem
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.stamp import HEAD_SIZE, Stamp, current_stamp
@@ -204,7 +204,7 @@ class Transaction:
         with _keeping_files_in_doubt(self.prefix):
             if created and current_stamp(self.fs, self._index_url) != self.base:
                 created -= referenced_files(self.prefix)
-            atomic.delete_quietly(self.fs, created, "its save was abandoned")
+            removal.delete_quietly(self.fs, created, "its save was abandoned")
 
     def conflict(self) -> errors.ConflictError:
         return errors.ConflictError(
@@ -262,7 +262,7 @@ class Transaction:
         with _keeping_files_in_doubt(self.prefix):
             if obsolete and content is not None and not self._index_starts_with(content):
                 obsolete -= referenced_files(self.prefix)
-            atomic.delete_quietly(self.fs, obsolete, "a newer save to its prefix has replaced it")
+            removal.delete_quietly(self.fs, obsolete, "a newer save to its prefix has replaced it")
 
     def _index_starts_with(self, content: Bytes) -> bool:
         with self.fs.open_file(self._index_url) as file:
@@ -282,7 +282,7 @@ class Transaction:
         if names is usual:
             return usual
         try:
-            atomic.delete_files(fs, usual, "a newer save to its prefix has replaced it")
+            removal.delete_files(fs, usual, "a newer save to its prefix has replaced it")
             for name, usual_name in zip(names, usual, strict=True):
                 self._adopt(usual_name)
                 fs.link_file(name, usual_name)
@@ -292,7 +292,7 @@ class Transaction:
             if not isinstance(error, errors.UnimplementedError):  # That says: no hard links here.
                 _log.warning("Saved, but with unusual data file names: %s", error)
             return names + usual
-        atomic.delete_quietly(fs, names, "it now has its usual name")
+        removal.delete_quietly(fs, names, "it now has its usual name")
         return usual
 
     def _commit_index(self, content: Bytes, base: Stamp | None) -> None:

@@ -14,7 +14,7 @@ from tffs.checkpoint.formats import listing, paths, registry
 from tffs.checkpoint.formats.flat import Exporter, NewFile
 from tffs.checkpoint.writing.commit import Transaction, access_for, is_staging
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic, drafts
+from tffs.vfs import atomic, drafts, removal
 from tffs.vfs.stamp import Stamp, current_stamp
 
 
@@ -116,7 +116,7 @@ class FileDestination:
         if strays:
             with atomic.locked(fs, directory):
                 unused = strays & self._strays()
-                atomic.delete_quietly(fs, unused, "the export that wrote it never finished")
+                removal.delete_quietly(fs, unused, "the export that wrote it never finished")
         return uri.join(uri.split(self.prefix)[0], uri.split(last.url)[1])
 
     @property
@@ -157,7 +157,7 @@ class FileDestination:
         except errors.TffsError:  # In doubt, they stay.
             return
         unused = [url for url in written if url not in needed]
-        atomic.delete_quietly(filesystem_for(commit_point), unused, "it was never published")
+        removal.delete_quietly(filesystem_for(commit_point), unused, "it was never published")
 
     def _delete_replaced(
         self, obsolete: dict[str, dict[str, Stamp | None]], commit_point: str

@@ -24,7 +24,7 @@ from tffs.checkpoint.writing.commit import Transaction
 from tffs.ops import Access, FileStatistics
 from tffs.registry import filesystem_for
 from tffs.runtime import memory
-from tffs.vfs import atomic, transfer
+from tffs.vfs import removal, transfer
 from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.parts import PartWriter
 
@@ -154,7 +154,7 @@ def link(
         if fs.get_access(url) == access and _is_sound(fs, url, file, scratch):
             return url
     _log.warning("Not reusing %s: it is damaged, or was just replaced", uri.redact(file.url))
-    atomic.delete_quietly(fs, [url], "it failed its check")
+    removal.delete_quietly(fs, [url], "it failed its check")
     return None
 
 

@@ -9,20 +9,16 @@ import logging
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TypeVar
 
 from tffs import errors, uri
 from tffs.ops import Access, Bytes
-from tffs.runtime import parallel
-from tffs.vfs import drafts
+from tffs.vfs import drafts, removal
 from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.stamp import Stamp, current_stamp
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 _log = logging.getLogger("tffs")
 _lock_holders: set[tuple[int, int, str]] = set()
 
@@ -132,7 +128,7 @@ def upload_if_unchanged(
             _check_unchanged(fs, expected)
             replacement.publish()
             fs.sync_dir(_parent(url))
-            delete_quietly(fs, stale_drafts, "an earlier write of this file never finished")
+            removal.delete_quietly(fs, stale_drafts, "an earlier write of this file never finished")
 
 
 class _Replacement:
@@ -204,7 +200,7 @@ class _Replacement:
         self.upload.abort()
         self.upload.after_commit.clear()
         if self._draft_url:
-            delete_quietly(self._fs, [self._draft_url], "it was never published")
+            removal.delete_quietly(self._fs, [self._draft_url], "it was never published")
         if isinstance(error, errors.AlreadyExistsError):
             raise changed(self._url) from error
 
@@ -247,43 +243,6 @@ def delete_if_unchanged(fs: Dispatcher, url: str, stamp: Stamp, reason: str) -> 
         return False
     _log.info("Deleted %s: %s", uri.redact(url), reason)
     return True
-
-
-def delete_files(fs: Dispatcher, urls: Iterable[str], reason: str) -> None:
-    """Deletes those of the files that exist, and logs why."""
-    run_requests(fs, partial(_delete, fs, reason), urls)
-
-
-def delete_quietly(fs: Dispatcher, urls: Iterable[str], reason: str) -> None:
-    """As `delete_files`, for files that harm nothing if they stay: a failure is only logged."""
-
-    def delete(url: str) -> None:
-        try:
-            _delete(fs, reason, url)
-        except errors.TffsError as error:
-            _log.warning("Could not delete %s, though %s: %s", uri.redact(url), reason, error.cause)
-
-    run_requests(fs, delete, urls)
-
-
-def _delete(fs: Dispatcher, reason: str, url: str) -> None:
-    with contextlib.suppress(errors.NotFoundError):
-        fs.delete_file(url)
-        _log.info("Deleted %s: %s", uri.redact(url), reason)
-
-
-def run_requests(
-    fs: Dispatcher, request: Callable[[_Item], _Result], items: Iterable[_Item]
-) -> list[_Result]:
-    """Returns `request(item)` for each item, in order. Slow requests run several at once."""
-    results: dict[int, _Result] = {}
-
-    def run(number: int, item: _Item) -> None:
-        results[number] = request(item)
-
-    threads = fs.capabilities.concurrency if fs.capabilities.remote else 1
-    parallel.run([partial(run, *numbered) for numbered in enumerate(items)], threads)
-    return [results[number] for number in range(len(results))]
 
 
 def _parent(url: str) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 from tffs import errors, uri
 from tffs.ops import FileStatistics, Upload
 from tffs.vfs import drafts
-from tffs.vfs.atomic import run_requests
 from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.transfer import copy_between
 
@@ -59,7 +58,7 @@ def stat_entries(fs: Dispatcher, url: str, recursive: bool) -> dict[str, FileSta
             entries[folder + child] = FileStatistics(0, 0, is_dir)
             if recursive and is_dir and not fs.is_link(uri.join(url, folder + child)):
                 folders.append(f"{folder}{child}/")
-    run_requests(fs, look_at, list(entries))
+    fs.run_requests(look_at, list(entries))
     return entries
 
 

@@ -9,16 +9,20 @@ import errno
 import functools
 import posixpath
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from io import RawIOBase
-from typing import Any
+from typing import Any, TypeVar
 
 from tffs import errors, uri
 from tffs.ops import Access, Bytes, Capabilities, FileStatistics, OpTable, Plugin, Upload
+from tffs.runtime import parallel
 from tffs.vfs import cache, disk_cache
 from tffs.vfs.files import Handle, RandomAccessFile, WritableFile, view_of_region
 from tffs.vfs.parts import PartWriter
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def default_translate_name(_state: object, url: str) -> str:
@@ -64,6 +68,19 @@ class Dispatcher:
             return self.capabilities
         learnt = self._call("capabilities_at", url)
         return replace(self.capabilities, **{**learnt, **self._declared})
+
+    def run_requests(
+        self, request: Callable[[_Item], _Result], items: Iterable[_Item]
+    ) -> list[_Result]:
+        """Returns `request(item)` for each item, in order. Slow requests run several at once."""
+        results: dict[int, _Result] = {}
+
+        def run(number: int, item: _Item) -> None:
+            results[number] = request(item)
+
+        threads = self.capabilities.concurrency if self.capabilities.remote else 1
+        parallel.run([functools.partial(run, *numbered) for numbered in enumerate(items)], threads)
+        return [results[number] for number in range(len(results))]
 
     def pin_name(self, url: str) -> str:
         """Returns a URL that stays at the current revision, if the back end has revisions."""

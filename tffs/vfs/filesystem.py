@@ -1,6 +1,5 @@
 """The filesystem that callers get: a plugin's slots, and a default for each that it lacks."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import fields
 
 from tffs import uri
@@ -60,10 +59,6 @@ class Filesystem(Dispatcher):
             return globbing.get_matching_paths(self, pattern)
         with naming(pattern):
             return list(self._ops["get_matching_paths"](self._state, pattern))
-
-    def run_requests(self, request: Callable[[str], object], urls: Iterable[str]) -> None:
-        """Calls `request` on each URL, several at once where requests are slow."""
-        atomic.run_requests(self, request, urls)
 
     def _has_lost_rename(self, url: str) -> bool:
         """Whether the plugin's own way of replacing a file cannot work on this mount."""

@@ -23,7 +23,6 @@ from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.formats.nested import check_limits
 from tffs.checkpoint.formats.store import Extent, decode_name, read_range
 from tffs.registry import filesystem_for
-from tffs.vfs import atomic
 from tffs.vfs.open_files import OpenFiles
 
 MANIFEST = "manifest.ocdbt"
@@ -57,7 +56,7 @@ def find_file(open_files: OpenFiles, folder: str, key: str) -> Extent | None:
 
 def for_each(folder: str, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Makes a request for each item, several at once where requests are slow."""
-    return atomic.run_requests(filesystem_for(folder), request, items)
+    return filesystem_for(folder).run_requests(request, items)
 
 
 def size_of(value: Value) -> int:

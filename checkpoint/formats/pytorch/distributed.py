@@ -25,7 +25,6 @@ from tffs.checkpoint.formats.store import Columns, Piece, TensorInfo, read_range
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors.boxes import Box, Selection, intersect
 from tffs.registry import filesystem_for
-from tffs.vfs.atomic import run_requests
 from tffs.vfs.open_files import OpenFiles
 from tffs.vfs.stamp import current_stamp, stamp_of
 
@@ -95,7 +94,7 @@ class DistributedCheckpoint(PickledCheckpoint):
         stored, info = self._contents.tensors[name], self.info(name)
         assert isinstance(stored, TensorInfo)
         near = (one for one in self._chunks[stored.name] if intersect(one[0], selection))
-        return run_requests(self._fs, lambda chunk: self._piece(info, *chunk), near)
+        return self._fs.run_requests(lambda chunk: self._piece(info, *chunk), near)
 
     def _read_values(self, fields: dict[str, Any], budget: Budget) -> dict[str, Any]:
         """Returns a `TensorInfo` for each tensor, and reads every other value."""
@@ -119,7 +118,7 @@ class DistributedCheckpoint(PickledCheckpoint):
             budget.spend_on(entry.state["chunks"])
             info, chunks = _describe(name, entry.state)
             values[name], self._chunks[name] = info, [(b, places[name, b.start]) for b in chunks]
-        run_requests(self._fs, read, [name for name in values if name not in self._chunks])
+        self._fs.run_requests(read, [name for name in values if name not in self._chunks])
         return values
 
     def _place(self, fields: dict[str, Any]) -> _Place:
@@ -163,7 +162,7 @@ class DistributedCheckpoint(PickledCheckpoint):
             if isinstance(stored, TensorInfo) and name not in self._located:
                 found[name], info = [], self.info(name)
                 tasks += (partial(locate, info, *chunk) for chunk in self._chunks[stored.name])
-        run_requests(self._fs, operator.call, tasks)
+        self._fs.run_requests(operator.call, tasks)
         failed = {fault.tensor for fault in faults}
         self._located |= {name: pieces for name, pieces in found.items() if name not in failed}
         return faults

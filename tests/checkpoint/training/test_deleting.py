@@ -20,7 +20,7 @@ from tffs.checkpoint import CheckpointManager, Retention
 from tffs.checkpoint.reading import loading
 from tffs.checkpoint.training import catalog, deleting, history
 from tffs.checkpoint.training.retention import Rule
-from tffs.vfs import atomic
+from tffs.vfs import removal
 
 DAY = 24 * 3600
 
@@ -156,7 +156,7 @@ def test_shards_whose_index_is_yet_to_arrive_stay(tmp_path, rules):
 
 def test_what_a_killed_deletion_left_is_cleared(root):
     manager = save_steps(CheckpointManager(root, 1), [1])
-    killed = mock.patch.object(atomic, "delete_files", side_effect=KeyboardInterrupt)
+    killed = mock.patch.object(removal, "delete_files", side_effect=KeyboardInterrupt)
     with killed, pytest.raises(KeyboardInterrupt):
         save_steps(manager, [2])
     assert "ckpt-1.data-00000-of-00001" in contents(save_steps(manager, [3]).directory)
