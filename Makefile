@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.[ch] csrc/*.py)
 
+# Set this to the path of a Python of your own if you have no micromamba.
+export NEWEST_PYTHON ?= $(abspath .venv-conda)/bin/python
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-lookalikes test-minimum test-newest
+.PHONY: wheel test-lookalikes test-minimum test-newest
 .PHONY: demo test lint test-install test-frameworks crash histories fuzz bench bench-peers clean
 
 demo: $(VENV)/.runtime
@@ -23,14 +25,19 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs from each of FROM (wheel, sdist, git) outside the checkout, and runs the demo.
+# One manylinux wheel in dist/, for every supported Python. It installs without a compiler.
+wheel: $(VENV)/.wheel
+	bash csrc/build_wheel.sh dist
+
+# Installs from each of FROM (wheel, sdist, git) outside the checkout, and tries the result.
 FROM ?= wheel sdist git
-test-install: $(VENV)/.dev
+test-install: $(VENV)/.dev wheel $(NEWEST_PYTHON)
 	bash tests/install.sh $(FROM)
 
 # The tests with each dependency at its declared minimum, and on the newest Python.
 test-minimum test-newest: test-%: $(VENV)/.dev
 	bash tests/versions.sh $* -n 2 --dist loadfile $(ARGS)
+test-newest: $(NEWEST_PYTHON)
 
 # Needs SeaweedFS and rclone, which `source .ci/servers` installs.
 test-lookalikes: $(VENV)/.dev
@@ -78,6 +85,14 @@ clean:
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
+
+$(abspath .venv-conda)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath .venv-conda) \
+		--override-channels --channel conda-forge python
+
+$(VENV)/.wheel: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group wheel
+	touch $@
 
 $(VENV)/.runtime: $(BUILD_INPUTS) | $(BIN)/uv
 	$(INSTALL) --reinstall-package tffs --editable .

@@ -38,7 +38,9 @@ static const char DEADLOCK[] =
     "without the GIL. Copy the files to a local disk first (tffs cp URL FOLDER); for TFLite, use "
     "that folder or TFLiteConverter.from_concrete_functions";
 
-int PyGILState_Check(void); /* Every CPython has it, though the limited API does not declare it. */
+/* PyGILState_Check. Every CPython so far exports it, but it is outside the stable ABI, so it is
+ * looked up at run time. Without it calls are still served, and only a deadlock goes undetected. */
+static int (*check_gil)(void);
 
 static pthread_mutex_t probe_mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t probe_done = PTHREAD_COND_INITIALIZER;
@@ -99,6 +101,7 @@ static void forget_other_threads(void) {
 
 bool bridge_bind(void) {
   if (set_status) return true;
+  check_gil = dlsym(RTLD_DEFAULT, "PyGILState_Check");
   void *framework = dlopen("libtensorflow_framework.so.2", RTLD_LAZY | RTLD_NOLOAD);
   set_status = dlsym(framework ? framework : RTLD_DEFAULT, "TF_SetStatus");
   return set_status && pthread_atfork(NULL, NULL, forget_other_threads) == 0;
@@ -156,7 +159,7 @@ static int64_t forward(Call *call) {
   TF_Code code = TF_CANCELLED;
   const char *message = "tffs cannot serve files while Python exits";
   in_flight++; /* Before the check, so that `bridge_close` misses no call. */
-  bool is_open = !closed, holds_gil = is_open && PyGILState_Check();
+  bool is_open = !closed, holds_gil = is_open && (!check_gil || check_gil());
   if (is_open && !holds_gil && !gil_is_obtainable()) {
     code = TF_DEADLINE_EXCEEDED;
     message = DEADLOCK;

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests in an environment of their own. Further arguments go to pytest.
 #   minimum: each dependency at the lowest version that pyproject.toml allows.
-#   newest:  the newest dependencies, on NEWEST_PYTHON or else on conda-forge's newest Python.
+#   newest:  the newest dependencies, on NEWEST_PYTHON, which the Makefile sets.
 # TensorFlow fits neither. The tests that need it, or another framework, are skipped.
 set -euo pipefail
 kind=$1
@@ -16,13 +16,7 @@ case $kind in
     # A resolver's own "lowest" would silently move up from a bound that cannot be installed.
     python -m tests.support.requirements > "$constraints"
     ;;
-  newest)
-    python=${NEWEST_PYTHON:-$PWD/.venv-conda/bin/python}
-    if [ -z "${NEWEST_PYTHON:-}" ]; then
-      micromamba create --quiet --yes --prefix "$PWD/.venv-conda" \
-        --override-channels --channel conda-forge python
-    fi
-    ;;
+  newest) python=$NEWEST_PYTHON ;;
   *) echo "unknown kind: $kind" >&2; exit 2 ;;
 esac
 
