@@ -54,12 +54,14 @@ def copy(
         with CheckpointReader(found.prefix) as reader:
             copy_saved_model(model, found, target, overwrite, progress)
             return saving.summarize(target, reader.infos(), [], [reader])
+    is_folder, children = _look_at(target)
     if found.file_format and not found.format.is_writable:
-        return copy_files(found, target, _is_folder(target), overwrite, progress)
+        return copy_files(found, target, is_folder, overwrite, progress)
     stem = without_shard_suffix(found.prefix) if found.v1_files else found.prefix
-    if _is_folder(target):
+    if is_folder:
         target = uri.join(target, registry.file_name(stem))
-    checked = _check_destination(found, target, overwrite)
+        children = None if found.file_format else _look_at(target)[1]
+    checked = _check_destination(found, target, overwrite, children)
     first_file = found.v1_files[0] if found.v1_files else found.prefix
     with CheckpointReader((bundle, found.prefix) if bundle else first_file) as reader:
         infos, notes, copier = reader.infos(), [], Copier(reader.files(), progress)
@@ -80,20 +82,24 @@ def _find(url: str) -> tuple[Source, BundleCheckpoint | None]:
     return found, BundleCheckpoint(paths.absolute(found.prefix), True) if is_bundle else None
 
 
-def _is_folder(url: str) -> bool:
-    if url.endswith("/") or uri.split(url)[1] in (".", ".."):
-        return True
-    if filesystem_for(url).supports("open_file") and not paths.is_bucket(url):
-        directory, name = uri.split(url)  # On an object store, one listing answers both questions.
-        children = paths.children(directory, name)
-        return children.get(name, False) and children.get(name + paths.INDEX_SUFFIX, True)
+def _look_at(url: str) -> tuple[bool, dict[str, bool] | None]:
+    """Returns whether a destination is a folder, and the names that start with it, if listed."""
+    fs, (directory, name) = filesystem_for(url), uri.split(url)
+    if url.endswith("/") or name in (".", ".."):
+        return True, None
+    if fs.supports("open_file") and fs.supports("get_children") and not paths.is_bucket(url):
+        children = paths.children(directory, name)  # On a store, this answers every question.
+        is_folder = children.get(name, False) and children.get(name + paths.INDEX_SUFFIX, True)
+        return is_folder, children
     statistics = None if paths.is_file(url + paths.INDEX_SUFFIX) else paths.stat(url)
-    return statistics is not None and statistics.is_directory
+    return statistics is not None and statistics.is_directory, None
 
 
-def _check_destination(found: Source, target: str, overwrite: bool) -> Destination:
+def _check_destination(
+    found: Source, target: str, overwrite: bool, children: dict[str, bool] | None
+) -> Destination:
     if not found.file_format:
-        return PrefixDestination.check(target, overwrite)
+        return PrefixDestination.check(target, overwrite, children)
     if registry.by_name(target) is not found.format:
         raise errors.InvalidArgumentError(
             f"a copy keeps its format, so give a name that ends in {found.format.suffixes[0]}, or "
@@ -132,9 +138,10 @@ def _copy_with_meta(
     prefix, fs = destination.prefix, filesystem_for(destination.prefix)
     directory = uri.split(paths.absolute(prefix))[0]
     # Reading the state first means that a foreign file of that name stops us before any change.
-    state = state_file.read_folder_state(directory).stamp
+    state = state_file.read_folder_state(directory)
     # Within one folder, a copy must not change where training resumes.
-    is_latest = state != _optional_stamp(uri.join(uri.split(found.prefix)[0], STATE_FILE_NAME))
+    source_state = _optional_stamp(uri.join(uri.split(found.prefix)[0], STATE_FILE_NAME))
+    is_latest = state.stamp != source_state
     meta, new_meta = stem + paths.META_SUFFIX, prefix + paths.META_SUFFIX
     has_meta = _optional_stamp(meta) is not None
     old_meta = _optional_stamp(new_meta) if has_meta or destination.base else None
@@ -154,5 +161,5 @@ def _copy_with_meta(
         with atomic.locked(fs, directory):
             atomic.delete_if_unchanged(fs, new_meta, old_meta, "its checkpoint was replaced")
     if is_latest and uri.split(prefix)[1] != STATE_FILE_NAME:
-        history.add_to_state(prefix)
+        history.add_to_state(prefix, seen=state)
     return prefix

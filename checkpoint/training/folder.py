@@ -118,11 +118,23 @@ def look(directory: str, *, strict: bool = False) -> Folder:
     return Folder(directory, state_file.read_folder_state(directory, strict=strict))
 
 
-def update(directory: str, change: Callable[[Folder], object], *, strict: bool = True) -> None:
-    """Calls `change` on a fresh look, and stores its `state` unless that has changed meanwhile."""
-    state_file.update_state(
-        directory, lambda state: change(Folder(directory, state)), strict=strict
-    )
+def update(
+    directory: str,
+    change: Callable[[Folder], object],
+    *,
+    strict: bool = True,
+    seen: Folder | None = None,
+) -> None:
+    """Calls `change` on a fresh look, and stores its `state` unless that has changed meanwhile.
+
+    On a store, the caller's own look, `seen`, serves the first try.
+    """
+
+    def change_state(state: FolderState) -> None:
+        change(seen if seen and state is seen.state else Folder(directory, state))
+
+    seen_state = seen.state if seen else None
+    state_file.update_state(directory, change_state, strict=strict, seen=seen_state)
 
 
 def list_checkpoints(directory: uri.PathLike) -> list[SavedCheckpoint]:

@@ -63,16 +63,19 @@ def roll_back(directory: str, series: str, step: int) -> None:
         _log.warning("Rolled %s back to step %d, and set aside %s", place, step, newly_aside)
 
 
-def needs_rollback(directory: str, series: str, step: int, restored_step: int | None) -> bool:
+def needs_rollback(
+    directory: str, series: str, step: int, restored_step: int | None, seen: Folder | None = None
+) -> bool:
     """Whether the run must go back to `restored_step` before `step` is saved. Raises to refuse it.
 
-    `restored_step` is what the manager has restored, if that was not the latest.
+    `restored_step` is what the manager has restored, if that was not the latest. `seen` is a
+    look at the folder that the caller has just taken.
     """
-    files = listing.sort_files(folders.scan(directory))
+    files = seen.files if seen else listing.sort_files(folders.scan(directory))
     numbered = map(split_name, (*files.indexes, *files.data, *files.others))
     if not any(name == series and (number or 0) > step for name, number in numbered):
         return False  # The usual case needs no state file.
-    latest = max(map(step_of, folders.look(directory).resumable(series)), default=step)
+    latest = max(map(step_of, (seen or folders.look(directory)).resumable(series)), default=step)
     if latest <= step:
         return False
     if restored_step is not None and restored_step <= step:
@@ -88,7 +91,7 @@ class SaveBelowLatestError(errors.FailedPreconditionError):
     """A manager refused a save that would not have been the run's latest."""
 
 
-def note_saving(prefix: str) -> None:
+def note_saving(prefix: str, seen: Folder | None = None) -> None:
     """Notes a sharded save on a store, so that its files can be cleared if it is killed."""
     directory, name = uri.split(prefix)
 
@@ -97,7 +100,7 @@ def note_saving(prefix: str) -> None:
             folder.state.saving.add(name)
 
     if filesystem_for(directory).capabilities.remote:
-        folders.update(directory, change, strict=False)
+        folders.update(directory, change, strict=False, seen=seen)
 
 
 def no_such_step(folder: Folder, series: str, step: int) -> errors.NotFoundError:
@@ -128,10 +131,13 @@ def _unlisted_latest(folder: Folder, series: str) -> list[Source]:
     return [source for source in folder.line(series)[-1:] if name_of(source) != state.latest]
 
 
-def add_to_state(prefix: str, saved_at: float | None = None) -> None:
+def add_to_state(
+    prefix: str, saved_at: float | None = None, seen: FolderState | None = None
+) -> None:
     """Makes a checkpoint the latest in its folder's state file, which is created if need be.
 
     A step below its series' latest changes nothing, since only a rollback may take a run back.
+    `seen` is the state as the caller has read it.
     """
     directory, name = uri.split(paths.absolute(prefix))
     series, step = split_name(name)
@@ -141,7 +147,7 @@ def add_to_state(prefix: str, saved_at: float | None = None) -> None:
         if all(step_of(source.prefix) <= (step or 0) for source in line):
             record_save(folder.state, name, saved_at or time.time())
 
-    folders.update(directory, change)
+    folders.update(directory, change, seen=Folder(directory, seen) if seen else None)
 
 
 def record_save(state: FolderState, name: str, saved_at: float) -> None:

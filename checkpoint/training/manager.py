@@ -311,15 +311,17 @@ class CheckpointManager:
     def _admit(self, prefix: str, is_sharded: bool = False) -> str | None:
         """Refuses the save, or readies the run's history for it. Returns its base, if any."""
         step, restored = step_of(prefix), self._restored_step
-        goes_back = history.needs_rollback(self.directory, self._series, step, restored)
+        seen = folders.look(self.directory) if self._is_incremental else None
+        goes_back = history.needs_rollback(self.directory, self._series, step, restored, seen)
         if restored is not None and (goes_back or self._has_fallen_back):
             history.roll_back(self.directory, self._series, restored)
+            seen = seen and folders.look(self.directory)
         self._restored_step, self._last_step = None, step
         if is_sharded or self._max_shard_size or self._is_incremental:
-            history.note_saving(prefix)
-        if not self._is_incremental:
+            history.note_saving(prefix, seen)
+        if seen is None:
             return None
-        line = folders.look(self.directory).line(self._series)
+        line = seen.line(self._series)
         return line[-1].prefix if line else prefix
 
     def _begin(self, prefix: str, recorded: Mapping[str, Any], ranks: int) -> ShardedSave:

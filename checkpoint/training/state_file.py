@@ -139,14 +139,22 @@ def _read_reliably(url: str) -> tuple[bytes, Stamp]:
 
 
 def update_state(
-    directory: str, change: Callable[[FolderState], object], *, strict: bool = True
+    directory: str,
+    change: Callable[[FolderState], object],
+    *,
+    strict: bool = True,
+    seen: FolderState | None = None,
 ) -> None:
-    """Applies `change` atomically and durably. It runs again if another writer gets in between."""
+    """Applies `change` atomically and durably. It runs again if another writer gets in between.
+
+    Where a store refuses to write over a newer file, the first try uses `seen` and reads nothing.
+    """
     fs = filesystem_for(directory)
+    seen = seen if fs.supports("put_if_version") else None
     for attempt in itertools.count(1):
         with atomic.locked(fs, directory):
             try:
-                state = read_folder_state(directory, strict=strict)
+                state, seen = seen or read_folder_state(directory, strict=strict), None
                 before, latest = state.snapshot(), state.latest
                 change(state)
                 if not state.times and state.set_aside and latest:

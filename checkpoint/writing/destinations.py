@@ -29,17 +29,24 @@ class PrefixDestination:
     """What the folder held under this name, if `check` listed it."""
 
     @classmethod
-    def check(cls, path: uri.PathLike, overwrite: bool) -> Self:
-        """Raises if writing here would replace something unasked, or hide something."""
+    def check(
+        cls, path: uri.PathLike, overwrite: bool, children: dict[str, bool] | None = None
+    ) -> Self:
+        """Raises if writing here would replace something unasked, or hide something.
+
+        `children` is the caller's listing of the names that start with the prefix, if it has one.
+        """
         prefix = bundle_prefix(path)
         fs = filesystem_for(prefix)
-        base = current_stamp(fs, prefix + paths.INDEX_SUFFIX)
+        directory, name = uri.split(prefix)
+        may_exist = children is None or name + paths.INDEX_SUFFIX in children
+        base = current_stamp(fs, prefix + paths.INDEX_SUFFIX) if may_exist else None
         if base is not None:
             if not overwrite:
                 raise already_exists(prefix)
             return cls(prefix, base)
-        directory, name = uri.split(prefix)
-        children = paths.children(directory, name)
+        if children is None:
+            children = paths.children(directory, name)
         if children.get(name):
             raise paths.names_a_folder(prefix)
         is_file = name in children if fs.supports("get_children") else paths.is_file(prefix)

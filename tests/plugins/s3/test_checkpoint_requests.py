@@ -14,7 +14,7 @@ JOBS = {
     "save": (5, lambda root: checkpoint.save(f"{root}/new/model", TENSORS)),
     "overwrite": (9, lambda root: checkpoint.save(f"{root}/model", TENSORS)),
     "edit": (9, lambda root: checkpoint.edit(f"{root}/model", f"{root}/new/model", drop="bias")),
-    "copy": (14, lambda root: checkpoint.copy(f"{root}/model", f"{root}/new/model")),
+    "copy": (12, lambda root: checkpoint.copy(f"{root}/model", f"{root}/new/model")),
 }
 
 
@@ -33,7 +33,7 @@ def test_the_number_of_requests(root, s3_proxy, job):
 
 
 @pytest.mark.parametrize(
-    ("job", "limit"), [("load a prefix", 2), ("load a folder", 5), ("copy", 12)]
+    ("job", "limit"), [("load a prefix", 2), ("load a folder", 5), ("copy", 10)]
 )
 def test_a_tiny_data_file_is_opened_and_read_in_one_request(s3_url, s3_proxy, job, limit):
     checkpoint.save(f"{s3_url}/model", {"bias": TENSORS["bias"]})
@@ -49,6 +49,25 @@ def test_the_number_of_requests_of_a_save_that_prunes(s3_url, s3_proxy):
         s3_proxy.requests.clear()
         manager.save(step, TENSORS)
     assert len(s3_proxy.requests) <= 22, [f"{r.method} {r.target}" for r in s3_proxy.requests]
+
+
+def test_the_number_of_requests_to_copy_a_step_of_a_run(s3_url, s3_proxy):
+    checkpoint.CheckpointManager(f"{s3_url}/run").save(1, {"bias": TENSORS["bias"]})
+    s3_proxy.requests.clear()
+    checkpoint.copy(f"{s3_url}/run/ckpt-1", f"{s3_url}/new/")
+    assert len(s3_proxy.requests) <= 12
+    assert checkpoint.latest_checkpoint(f"{s3_url}/new") == f"{s3_url}/new/ckpt-1"
+
+
+def test_a_copy_keeps_what_a_manager_lists_meanwhile(root, s3_proxy):
+    def save_a_step(request):
+        if request.method == "PUT" and request.path.endswith("/new/best.index"):
+            checkpoint.CheckpointManager(f"{root}/new").save(7, TENSORS)
+
+    s3_proxy.fault_for = save_a_step
+    checkpoint.copy(f"{root}/run/ckpt-1", f"{root}/new/best")
+    listed = checkpoint.get_checkpoint_state(f"{root}/new").all_model_checkpoint_paths
+    assert list(listed) == [f"{root}/new/ckpt-7", f"{root}/new/best"]
 
 
 def test_a_copy_tells_a_folder_from_a_prefix(root):
