@@ -10,7 +10,7 @@ export NEWEST_PYTHON ?= $(abspath .venv-conda)/bin/python
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: wheel test-lookalikes test-minimum test-newest
+.PHONY: reference wheel test-lookalikes test-minimum test-newest
 .PHONY: demo test lint test-install test-frameworks crash histories fuzz bench bench-peers clean
 
 demo: $(VENV)/.runtime
@@ -24,6 +24,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites docs/reference.md from the docstrings.
+reference: $(VENV)/.dev
+	$(BIN)/python -m docs.build_reference
 
 # One manylinux wheel in dist/, for every supported Python. It installs without a compiler.
 wheel: $(VENV)/.wheel

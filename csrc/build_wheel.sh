@@ -10,7 +10,9 @@ trap 'rm -rf "$scratch"' EXIT
 
 # Debian's pyconfig.h includes a file under /usr/include, where Zig does not look for a target.
 export CC="python-zig cc -target $machine-linux-gnu.$glibc -idirafter /usr/include"
-export CFLAGS="-O3 -DNDEBUG" LDSHARED="$CC -shared -s"
+# Clang inlines less than gcc by default, which slows the decoders in loops.c by a quarter.
+export CFLAGS="-O3 -DNDEBUG -mllvm -inline-threshold=1000"
+export LDSHARED="$CC -shared -s"
 # This goes by way of an sdist, so no object file of an earlier build gets in.
 uv build --quiet --out-dir "$scratch" --config-setting=--build-option=--py-limited-api=cp311
 

@@ -62,6 +62,7 @@ class TffsError(Exception):
 
     @property
     def message(self) -> str:
+        """The path, the tensor and the cause, as the error prints."""
         tensor = None if self.tensor is None else f"tensor {self.tensor!r}"
         return ": ".join(part for part in (self.path, tensor, self.cause) if part)
 
@@ -73,70 +74,102 @@ class TffsError(Exception):
 
 
 class CancelledError(TffsError):
+    """The operation was interrupted, or Python is exiting."""
+
     error_code = Code.CANCELLED
 
 
 class UnknownError(TffsError, OSError):
+    """A failure that fits no other class."""
+
     error_code = Code.UNKNOWN
 
 
 class InvalidArgumentError(TffsError, ValueError):
+    """A bad name, value, shape, option or path."""
+
     error_code = Code.INVALID_ARGUMENT
 
 
 class DeadlineExceededError(TffsError, TimeoutError):
+    """A wait, as for a lock or another rank, ran out of time."""
+
     error_code = Code.DEADLINE_EXCEEDED
     errno = _errno.ETIMEDOUT
 
 
 class NotFoundError(TffsError, FileNotFoundError):
+    """No such file, directory or checkpoint. An outage is never reported as this."""
+
     error_code = Code.NOT_FOUND
     errno = _errno.ENOENT
 
 
 class AlreadyExistsError(TffsError, FileExistsError):
+    """The destination exists, and the call may not replace it."""
+
     error_code = Code.ALREADY_EXISTS
     errno = _errno.EEXIST
 
 
 class PermissionDeniedError(TffsError, PermissionError):
+    """The caller lacks the right, or the storage is read-only."""
+
     error_code = Code.PERMISSION_DENIED
     errno = _errno.EACCES
 
 
 class ResourceExhaustedError(TffsError, OSError):
+    """The disk or memory is full, or a stated limit is passed."""
+
     error_code = Code.RESOURCE_EXHAUSTED
 
 
 class FailedPreconditionError(TffsError, OSError):
+    """Something must change before the call can succeed, as when a directory is not empty."""
+
     error_code = Code.FAILED_PRECONDITION
 
 
 class AbortedError(TffsError, OSError):
+    """Another operation got in the way. Trying again from the start may succeed."""
+
     error_code = Code.ABORTED
 
 
 class OutOfRangeError(TffsError, IndexError):
+    """An index outside a tensor, or a read past the end of a file."""
+
     error_code = Code.OUT_OF_RANGE
 
 
 class UnimplementedError(TffsError, NotImplementedError):
+    """A scheme, operation, dtype or format that tffs does not support. The file may be sound."""
+
     error_code = Code.UNIMPLEMENTED
 
 
 class InternalError(TffsError):
+    """A fault in tffs or in a plugin."""
+
     error_code = Code.INTERNAL
 
 
 class UnavailableError(TffsError, ConnectionError):
+    """The storage failed or could not be reached, after any retries."""
+
     error_code = Code.UNAVAILABLE
 
 
 class DataLossError(TffsError, OSError):
+    """A file is damaged or cut short, or is a stand-in such as a Git LFS pointer."""
+
     error_code = Code.DATA_LOSS
 
 
 class UnauthenticatedError(TffsError, PermissionError):
+    """Credentials are missing, or were refused."""
+
     error_code = Code.UNAUTHENTICATED
     errno = _errno.EACCES
 

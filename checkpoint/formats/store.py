@@ -64,6 +64,8 @@ def is_possible_shape(shape: Shape, max_rank: int = MAX_ARRAY_RANK) -> bool:
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's name, dtype, shape and size, known without reading its values."""
+
     name: str
     dtype: DType
     shape: Shape
@@ -74,6 +76,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
 

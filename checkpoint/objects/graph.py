@@ -8,7 +8,7 @@ __all__ = ["OBJECT_GRAPH_KEY", "ObjectGraph", "variable_key"]
 
 
 class ObjectGraph(Graph):
-    """Says which object owns each key."""
+    """A TF2 checkpoint's graph of objects, which says what each key belongs to."""
 
     def variable_names(self) -> dict[str, str]:
         """Returns the readable name for each attribute's key, as `tffs inspect` prints it.

@@ -57,6 +57,7 @@ class Graph:
             raise errors.DataLossError("the object graph refers to a node that it lacks")
 
     def children(self, node_id: int = 0) -> dict[str, int]:
+        """Maps the name of each child of a node to its id. Node 0 is the root."""
         return dict(self.edges[node_id])
 
     def walk(self) -> Iterator[tuple[Path, int]]:
@@ -67,6 +68,7 @@ class Graph:
         return (attribute for node in self.nodes for attribute in node.attributes)
 
     def is_variable(self, node_id: int) -> bool:
+        """Returns whether a node holds a variable's value."""
         return any(one.name == VARIABLE_VALUE for one in self.nodes[node_id].attributes)
 
     @cached_property

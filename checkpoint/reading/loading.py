@@ -47,7 +47,7 @@ def load(
     framework: str | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """All the tensors, or those named, as arrays or as the tensors of `framework`.
+    """Reads all the tensors, or those in `names`, as arrays or as the tensors of `framework`.
 
     With `mmap` the large arrays are copy-on-write maps of the file, where that is possible.
     `dtype` casts the floating-point tensors as they are read.
@@ -77,23 +77,29 @@ def verify(path: uri.PathLike) -> list[errors.TffsError]:
 
 
 def load_checkpoint(ckpt_dir_or_file: uri.PathLike, *, verify: bool = True) -> CheckpointReader:
+    """Opens a checkpoint of any format for reading, and reads only its list of tensors.
+
+    `verify=False` skips the tensors' checksums. Close the reader, or use it in `with`.
+    """
     return CheckpointReader(ckpt_dir_or_file, verify=verify)
 
 
 open_any = load_checkpoint
+"""Another name for `load_checkpoint`."""
 
 
 def NewCheckpointReader(filepattern: uri.PathLike) -> CheckpointReader:
+    """TensorFlow's older name for `load_checkpoint`."""
     return CheckpointReader(filepattern)
 
 
 def list_variables(ckpt_dir_or_file: uri.PathLike) -> list[tuple[str, list[int]]]:
-    """Names and shapes, sorted by name."""
+    """Returns each tensor's key and shape, sorted by key."""
     return list(with_reader(ckpt_dir_or_file, CheckpointReader.get_variable_to_shape_map).items())
 
 
 def load_variable(ckpt_dir_or_file: uri.PathLike, name: Name) -> Any:
-    """One tensor. A trailing `:0` is dropped, unless it is part of the stored name."""
+    """Reads one tensor. A trailing `:0` is dropped, unless it is part of the stored name."""
 
     def read(reader: CheckpointReader) -> Any:
         if name in reader:
@@ -114,7 +120,10 @@ def _find_state(folder: uri.PathLike, file_name: uri.PathLike | None) -> tuple[s
 def get_checkpoint_state(
     checkpoint_dir: uri.PathLike, latest_filename: str | None = None
 ) -> CheckpointState | None:
-    """The state file with full paths, or None if there is none. A damaged one raises."""
+    """Returns the state file's fields, named as in TensorFlow and with full paths.
+
+    Returns None if there is no state file, and raises `DataLossError` if it is damaged.
+    """
     directory, url = _find_state(checkpoint_dir, latest_filename)
     if url is None:
         return None
@@ -133,7 +142,7 @@ def get_checkpoint_state(
 def latest_checkpoint(
     checkpoint_dir: uri.PathLike, latest_filename: str | None = None
 ) -> str | None:
-    """The latest prefix by the state file, or None if either is missing."""
+    """Returns the prefix of a folder's latest checkpoint, or None if no state file leads to one."""
     directory, url = _find_state(checkpoint_dir, latest_filename)
     if url is None:
         return None

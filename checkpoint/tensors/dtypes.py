@@ -41,6 +41,7 @@ class DType:
 
     @property
     def as_numpy_dtype(self) -> type[Any]:
+        """NumPy's scalar type, or `object` for strings and variants."""
         return object if self.dtype == object else self.dtype.type
 
     @property
@@ -56,18 +57,22 @@ class DType:
 
     @property
     def is_floating(self) -> bool:
+        """True for the real floating-point types, bfloat16 and float8 among them."""
         return "float" in self.name
 
     @property
     def is_complex(self) -> bool:
+        """True for complex64 and complex128."""
         return self.name.startswith("complex")
 
     @property
     def is_integer(self) -> bool:
+        """True for the signed and unsigned integers that are not quantized."""
         return self.name.startswith(("int", "uint"))
 
     @property
     def is_quantized(self) -> bool:
+        """True for TensorFlow's quantized types, such as qint8."""
         return self.name.startswith("q")
 
     def __eq__(self, other: object) -> bool:

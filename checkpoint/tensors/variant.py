@@ -14,6 +14,7 @@ class Variant:
 
     @property
     def type_name(self) -> str:
+        """TensorFlow's name for the kind of value."""
         return str(messages.parse("VariantData", self.serialized).type_name)
 
     def __repr__(self) -> str:

@@ -29,6 +29,8 @@ _LARGE_FILES_AT_ONCE = 2  # Each already moves in parallel parts, and has buffer
 
 
 class Copied(NamedTuple):
+    """The result of `copy_run` and `copy_tree`."""
+
     paths: list[str]
     """Where each source went."""
     files: int

@@ -19,6 +19,8 @@ _SEPARATOR = re.compile(r"(/|(?<=\w)\.(?=\w))")
 
 
 class Totals(NamedTuple):
+    """The count and size of a group of tensors."""
+
     tensors: int
     elements: int
     nbytes: int
@@ -37,11 +39,14 @@ class Branch:
     """What joins its name to its parent's."""
 
     def in_name_order(self) -> list[tuple[str, "Branch"]]:
+        """Returns the children sorted by name, with `layer_2` before `layer_10`."""
         return sorted(self.children.items(), key=lambda child: natural_key(child[0]))
 
 
 @dataclass(frozen=True)
 class Description:
+    """The result of `describe`: what a checkpoint holds, without its values."""
+
     prefix: str
     format: str
     metadata: dict[str, Any]
@@ -110,7 +115,7 @@ def _total(infos: Sequence[TensorInfo]) -> Totals:
 
 
 def describe(path: uri.PathLike, *, select: Patterns = (), exclude: Patterns = ()) -> Description:
-    """Reads only the list of tensors, and the object graph if there is one."""
+    """Lists a checkpoint's tensors with their readable names, and reads no values."""
     with CheckpointReader(path) as reader:
         names = reader.names()
         infos = reader.infos()

@@ -29,7 +29,7 @@ class Histogram(NamedTuple):
 
 
 class TensorStats(NamedTuple):
-    """`min` to `histogram` cover the finite values, and are None if there are none.
+    """One tensor's statistics. `min` to `histogram` cover its finite values, if it has any.
 
     Complex numbers count by their magnitude.
     """
@@ -48,7 +48,7 @@ class TensorStats(NamedTuple):
 
 
 class Statistics(list[TensorStats]):
-    """The statistics of each tensor, and the checkpoint that they are of."""
+    """The result of `stats`: a list of `TensorStats`, with the checkpoint's `prefix`."""
 
     prefix: str
 

@@ -39,6 +39,8 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
+    """A checkpoint that was found in a folder."""
+
     source: Source
     series: str | None
     """The `ckpt` of `ckpt-100`. Like `step`, None if the name does not end in a number."""
@@ -63,10 +65,12 @@ class SavedCheckpoint:
 
     @property
     def prefix(self) -> str:
+        """The path that opens it."""
         return self.source.prefix
 
     @property
     def name(self) -> str:
+        """Its name within its folder, such as `ckpt-100`."""
         return name_of(self.source)
 
 

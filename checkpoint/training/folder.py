@@ -138,7 +138,7 @@ def update(
 
 
 def list_checkpoints(directory: uri.PathLike) -> list[SavedCheckpoint]:
-    """Every checkpoint directly in a folder, in natural order. It reads indexes, not data."""
+    """Returns the TensorFlow checkpoints directly in a folder, in natural order. Reads no data."""
     folder = look(paths.expand(directory))
     if not folder.children:
         scan(folder.directory, must_exist=True)

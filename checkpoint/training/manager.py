@@ -138,6 +138,7 @@ class CheckpointManager:
         return self._begin(*self._prepare(step, metrics, metadata), ranks)
 
     def commit(self, save: ShardedSave, receipts: Iterable[Receipt]) -> str:
+        """Publishes a save from `begin`, prunes, and returns the prefix."""
         self.wait()
         step = split_name(uri.split(save.prefix)[1])[1]
         if step is None or save.prefix != self._prefix(step):
@@ -161,7 +162,7 @@ class CheckpointManager:
         mmap: bool = False,
         progress: Progress | None = None,
     ) -> Restored | None:
-        """The latest checkpoint, or that of `step`. None only if the folder has none at all.
+        """Loads the latest checkpoint, or that of `step`. Returns None if the folder has none.
 
         `into`, `like`, `partial` and `framework` are as for `load_tree`.
         If it is damaged, the error names the newest sound one before it, and `fallback` takes that
@@ -224,29 +225,32 @@ class CheckpointManager:
 
     @property
     def checkpoints(self) -> list[str]:
-        """Every prefix, by step. Like all below, it leaves out those that are set aside."""
+        """The prefixes of the steps that are not set aside, in order."""
         return [source.prefix for source in self._look().line(self._series)]
 
     @property
     def steps(self) -> list[int]:
+        """The steps that are not set aside, in order."""
         return list(map(step_of, self.checkpoints))
 
     @property
     def latest_checkpoint(self) -> str | None:
+        """The prefix that `restore` would take, or None if there is none."""
         return next(reversed(self.checkpoints), None)
 
     @property
     def latest_step(self) -> int | None:
+        """The step that `restore` would take, or None if there is none."""
         return next(reversed(self.steps), None)
 
     @property
     def best_checkpoint(self) -> str | None:
-        """By `best_metric`; None if no checkpoint has it."""
+        """The prefix with the best `best_metric`, or None if no checkpoint has that metric."""
         sound = [saved for saved in self.describe() if not saved.fault]
         return next((saved.prefix for saved in self.retention.ranked(sound)), None)
 
     def describe(self) -> list[SavedCheckpoint]:
-        """Each checkpoint's step, time and metrics, by step."""
+        """Returns each checkpoint's step, time and metrics, by step."""
         folder = self._look()
         return folder.describe(folder.line(self._series))
 

@@ -20,7 +20,7 @@ _log = logging.getLogger("tffs")
 
 
 class Restored(LoadedDict):
-    """The tensors, nested as they were saved, and where they came from."""
+    """A `dict` of the tensors, nested as they were saved, that says where they came from."""
 
     prefix: str
     step: int

@@ -13,7 +13,7 @@ from tffs.vfs import disk_cache
 
 
 def verify(path: uri.PathLike) -> list[errors.TffsError]:
-    """Every fault in a checkpoint, or in all those of a folder; none if they are sound.
+    """Reads a checkpoint, or all those of a folder, and returns an error for each fault.
 
     Not finding a checkpoint, or an outage, raises.
     """

@@ -169,7 +169,7 @@ def _open_version(prefix: str, stamp: Stamp | None) -> Iterator[CheckpointReader
 def load_dask(
     path: uri.PathLike, names: Iterable[str] | str | None = None, *, chunks: Any = "auto"
 ) -> dict[str, Any]:
-    """All the tensors, or those named, as Dask arrays. Each block fetches only its own part.
+    """Returns all the tensors, or those named, as Dask arrays. Each block reads its own part.
 
     `chunks` is as in `dask.array.from_array`, or a mapping from tensor names to such values.
     """

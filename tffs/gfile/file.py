@@ -61,6 +61,7 @@ class GFile:
         return line if self._binary else line.decode().replace("\r\n", "\n")
 
     def readlines(self) -> list[Any]:
+        """Returns the remaining lines, each with its ending."""
         if self._binary:
             return io.BytesIO(self.read()).readlines()
         return io.StringIO(self.read().replace("\r\n", "\n"), newline="\n").readlines()
@@ -104,15 +105,18 @@ class GFile:
         return self._position
 
     def size(self) -> int:
+        """Returns the file's length in bytes, with what has been written so far."""
         if self._writer is not None:
             length: int = self._writer.tell()
             return length
         return filesystem_for(self._url).stat(self._url).length
 
     def seekable(self) -> bool:
+        """Returns True, as TensorFlow's does."""
         return True
 
     def flush(self) -> None:
+        """Hands buffered bytes to the back end. An object store shows nothing until `close`."""
         if self._writer is not None:
             try:
                 self._writer.flush()

@@ -35,6 +35,8 @@ class LoadError(NamedTuple):
 
 
 class Registration(NamedTuple):
+    """The plugin that serves a scheme, and where it came from."""
+
     scheme: str
     origin: str
     plugin: Plugin

@@ -30,10 +30,12 @@ class ConformanceBase:
 
     @pytest.fixture
     def root(self) -> str:
+        """Override this to give the URL of a new, empty directory."""
         raise NotImplementedError("define a `root` fixture: the URL of a new, empty directory")
 
     @pytest.fixture
     def fs(self, root: str) -> Filesystem:
+        """The filesystem that serves `root`."""
         return filesystem_for(root)
 
     @pytest.fixture
@@ -56,6 +58,7 @@ class ConformanceBase:
         return bytes(filesystem_for(url).read_file(url))
 
     def has(self, fs: Filesystem, slot: str) -> bool:
+        """Returns whether the plugin fills a slot, and does not list it as `unimplemented`."""
         return fs.supports(slot) and slot not in self.unimplemented
 
     def require(self, fs: Filesystem, *slots: str) -> None:
