@@ -156,9 +156,9 @@ def read_own_rows(prefix: str, rank: int) -> Job:
     def job() -> None:
         with checkpoint.load_checkpoint(prefix) as reader:
             shapes = {info.name: (2, info.shape[1]) for info in reader.infos()}
-            reads = [(n, Box((2 * rank, 0), s), np.empty(s, np.float32)) for n, s in shapes.items()]
-            reader.check_stored(read[:2] for read in reads)
-            reader.read_boxes(reads)
-        assert all((out == rank).all() for *_, out in reads)
+            plans = reader.plan_boxes((n, Box((2 * rank, 0), s)) for n, s in shapes.items())
+            arrays = [np.empty(shape, np.float32) for shape in shapes.values()]
+            reader.read_boxes(zip(plans, arrays, strict=True))
+        assert all((array == rank).all() for array in arrays)
 
     return job

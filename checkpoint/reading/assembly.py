@@ -27,10 +27,10 @@ from tffs.runtime.memory import Arena
 
 _MANY_SLICES = 16
 
-_Placed = list[tuple[Request, Any]]
+BoxPlan = list[tuple[Request, Any]]
 """A request for each piece, as yet without `out`, and the slices of the result that it fills."""
-BoxRead = tuple[str, boxes.Box, Array]
-"""A tensor's key, a box of it, and an array of the box's shape to fill, in any layout."""
+BoxRead = tuple[BoxPlan, Array]
+"""The plan for a box, and an array of the box's shape to fill, in any layout."""
 
 
 def forget_damaged(error: errors.TffsError) -> None:
@@ -103,7 +103,7 @@ class Assembler:
         mmap: bool,
         parts: Iterable[BoxRead] = (),
     ) -> list[Array]:
-        """Returns the named tensors, and in the same plan fills `parts` of checked tensors."""
+        """Returns the named tensors, and in the same plan fills `parts`."""
         with self.guard():
             arrays, is_pending = np.empty(len(names), object), np.ones(len(names), bool)
             small, limits = [], self.engine.limits
@@ -115,17 +115,18 @@ class Assembler:
             infos = [self.info(names[position]) for position in pending.tolist()]
             others, requests = self._allocate(infos, floats_as, mmap)
             arrays[pending] = np.fromiter(others, object, len(others))
-            for name, box, out in parts:
-                requests += _aimed_at(out, self._place_box(self.info(name), box))
+            for plan, out in parts:
+                requests += _aimed_at(out, plan)
             self.engine.fill(requests, raise_fault, also=small)
             return arrays.tolist()
 
-    def check_stored(self, parts: Iterable[tuple[str, boxes.Box | None]]) -> None:
+    def plan_boxes(self, parts: Iterable[tuple[str, boxes.Box | None]]) -> list[BoxPlan]:
         """Raises unless slices cover these boxes, and the files have room for those slices."""
         with self.guard():
-            plans = (self._place_box(self.info(name), box) for name, box in parts)
+            plans = [self._place_box(self.info(name), box) for name, box in parts]
             pieces = {(r.piece.name, r.piece.box): r.piece for plan in plans for r, _ in plan}
             self.engine.check_stored(list(pieces.values()), raise_fault)
+            return plans
 
     def stored_bytes(self, name: str, max_bytes: int) -> Iterator[Array]:
         """Yields the bytes of a tensor whose dtype cannot be read, where the format allows."""
@@ -183,10 +184,10 @@ class Assembler:
         [piece] = self._checkpoint.pieces(info.name)
         return piece._replace(dtype=dtypes.as_dtype("uint8"), box=boxes.whole((info.nbytes,)))
 
-    def _place_all(self, info: TensorInfo) -> _Placed:
+    def _place_all(self, info: TensorInfo) -> BoxPlan:
         return self._place_box(info, None)
 
-    def _place_box(self, info: TensorInfo, box: boxes.Box | None) -> _Placed:
+    def _place_box(self, info: TensorInfo, box: boxes.Box | None) -> BoxPlan:
         selection = None
         if box is not None and box.shape != info.shape:
             selection = tuple(range(part.start, part.stop) for part in box.slices)
@@ -253,8 +254,8 @@ def _cover_once(pieces: list[Piece], selection: Selection) -> bool:
     return is_complete and not boxes.describe_overlap([piece.box for piece in pieces])
 
 
-def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -> _Placed:
-    placed: _Placed = []
+def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -> BoxPlan:
+    placed: BoxPlan = []
     if selection is None:
         placed = [(Request(piece), piece.box.slices) for piece in pieces]
         missing = info.size - sum(piece.box.volume for piece in pieces)
@@ -282,5 +283,5 @@ def _without_repeated_views(pieces: list[Piece]) -> list[Piece]:
     return list(kept.values())
 
 
-def _aimed_at(array: Array, placed: _Placed) -> list[Request]:
+def _aimed_at(array: Array, placed: BoxPlan) -> list[Request]:
     return [Request(piece, part, boxes.view(array, place)) for (piece, part, _), place in placed]

@@ -24,7 +24,7 @@ from tffs.checkpoint.objects.graph import ObjectGraph
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading import sources
-from tffs.checkpoint.reading.assembly import Assembler, BoxRead, Sweep, forget_damaged
+from tffs.checkpoint.reading.assembly import Assembler, BoxPlan, BoxRead, Sweep, forget_damaged
 from tffs.checkpoint.reading.suggestions import explain_missing
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType
@@ -149,14 +149,14 @@ class CheckpointReader:
         names = [names] if isinstance(names, Name) else names
         return sum(i.nbytes for i in (self.infos() if names is None else map(self.info, names)))
 
-    def check_stored(self, parts: Iterable[tuple[str, boxes.Box | None]]) -> None:
-        """Raises if a file that these boxes, or whole tensors, need is missing or cut short."""
-        self._assembler.check_stored(parts)
+    def plan_boxes(self, parts: Iterable[tuple[str, boxes.Box | None]]) -> list[BoxPlan]:
+        """Plans the read of each box, or whole tensor. Raises if a file is missing or cut short."""
+        return self._assembler.plan_boxes(parts)
 
     def read_boxes(
         self, parts: Iterable[BoxRead], whole: Sequence[str] = (), *, mmap: bool = False
     ) -> dict[str, Array]:
-        """Fills boxes of tensors that passed `check_stored`, and returns others `whole`.
+        """Fills an array by each plan from `plan_boxes`, and returns other tensors `whole`.
 
         It is all one plan. Values are cast to each array's dtype, which `check_cast` must allow.
         """

@@ -13,6 +13,7 @@ from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.nesting import nest
 from tffs.checkpoint.objects.python_types import ARRAY_TYPES
 from tffs.checkpoint.objects.templates import Match
+from tffs.checkpoint.reading.assembly import BoxPlan
 from tffs.checkpoint.reading.loading import with_reader
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors import frameworks
@@ -117,11 +118,10 @@ class TreeRequest:
         except RecursionError:
             cause = "it or the template is nested too deeply; does the template contain itself?"
             raise errors.InvalidArgumentError(cause) from None
-        whole = sorted(match.whole)
-        check_stored(reader, match.targets, whole)
+        filling = Filling(reader, match.targets, sorted(match.whole))
         with reader.reporting(self.progress, lambda: _size_of(reader, match)):
             self.has_written |= any(target.memory is not None for _, target in match.targets)
-            match.arrays |= fill(reader, match.targets, whole, self.mmap)
+            match.arrays |= filling.run(self.mmap)
             self.has_written |= in_place
             return build()
 
@@ -133,26 +133,38 @@ def _size_of(reader: CheckpointReader, match: Match) -> int:
     )
 
 
-def check_stored(reader: CheckpointReader, targets: _Targets, whole: list[str]) -> None:
-    """Looks only at the files that these parts are in, of which a rank has few among many."""
-    parts = [(key, part.box) for key, target in targets for part in target.parts]
-    reader.check_stored([*parts, *((key, None) for key in whole)])
+class Filling:
+    """The reads that fill targets. Making one checks the files that they need, and changes nothing.
 
+    It looks at no other file, since a rank needs few among many.
+    """
 
-def fill(
-    reader: CheckpointReader, targets: _Targets, whole: list[str], mmap: bool
-) -> dict[str, Any]:
-    """Fills the targets' parts, and returns the tensors `whole`. All passed `check_stored`."""
-    arrays: dict[str, Any] = {}
-    for batch in _batches(targets):
-        reads = [(key, part.box, part.buffer()) for key, part in batch]
-        arrays |= reader.read_boxes(reads, whole, mmap=mmap)
-        whole = []
-        for _, part in reversed(batch):
-            values = reads.pop()[2]
-            if part.deliver:
-                part.deliver(values)
-    return arrays
+    def __init__(self, reader: CheckpointReader, targets: _Targets, whole: list[str]) -> None:
+        self._reader, self._whole = reader, whole
+        wanted = [(key, part.box) for key, target in targets for part in target.parts]
+        plans = iter(reader.plan_boxes([*wanted, *((key, None) for key in whole)]))
+        self._batches: list[list[tuple[BoxPlan, Part]]] = [[]]
+        staged = 0
+        for _, target in targets:
+            for part in target.parts:
+                size = part.box.volume * target.dtype.size if part.deliver else 0
+                if size and staged and staged + size > _STAGING_BUDGET:
+                    self._batches.append([])
+                    staged = 0
+                self._batches[-1 if size else 0].append((next(plans), part))
+                staged += size
+
+    def run(self, mmap: bool) -> dict[str, Any]:
+        """Fills the targets, in one batch unless much is staged. Returns the tensors `whole`."""
+        arrays: dict[str, Any] = {}
+        for number, batch in enumerate(self._batches):
+            reads = [(plan, part.buffer()) for plan, part in batch]
+            arrays |= self._reader.read_boxes(reads, () if number else self._whole, mmap=mmap)
+            for _, part in reversed(batch):
+                values = reads.pop()[1]
+                if part.deliver:
+                    part.deliver(values)
+        return arrays
 
 
 def placeholders_of(reader: CheckpointReader) -> dict[str, Any]:
@@ -167,18 +179,3 @@ def nest_tensors(
         return reader.nest(tensors)
     del tensors[OBJECT_GRAPH_KEY]
     return nest(graph, tensors)
-
-
-def _batches(targets: _Targets) -> list[list[tuple[str, Part]]]:
-    """Returns the plans to run in turn. There is only one, unless much has to be staged."""
-    batches: list[list[tuple[str, Part]]] = [[]]
-    staged = 0
-    for key, target in targets:
-        for part in target.parts:
-            size = part.box.volume * target.dtype.size if part.deliver else 0
-            if size and staged and staged + size > _STAGING_BUDGET:
-                batches.append([])
-                staged = 0
-            batches[-1 if size else 0].append((key, part))
-            staged += size
-    return batches

@@ -87,8 +87,7 @@ class _Stored:
         targets = list(map(self._target, items, tensors))
         rest = self._placeholders.keys() - self._keys.values() - {OBJECT_GRAPH_KEY}
         whole = sorted(rest) if with_values else []
-        trees.check_stored(self.reader, targets, whole)
-        arrays = trees.fill(self.reader, targets, whole, mmap=False)
+        arrays = trees.Filling(self.reader, targets, whole).run(mmap=False)
         for key in arrays.keys() & self._tensor_keys:  # Those in a tuple, which DCP keeps whole.
             arrays[key] = ADAPTER.from_numpy(arrays[key])
         stand_ins = {key: self._stand_in(key) for key in self._keys.values()}

@@ -102,6 +102,8 @@ class NewTensors:
             raise errors.InvalidArgumentError(f"it has shape {list(array.shape)}, not {shape}")
         if kind.size and not kind.is_quantized and kind in dtypes.ALL:
             _NUMBERS_BY_NUMPY_DTYPE[kind.dtype] = kind.as_datatype_enum
+            if array.dtype.isnative and self._add_small(key, kind, array):
+                return
         self._write(key, kind, [array], boxes.whole(array.shape), lambda: array.shape)
 
     def add_slice(
@@ -138,6 +140,13 @@ class NewTensors:
         elif key not in self._keys:
             self._keys.add(key)
             self.sliced[key] = SlicedTensor(kind, shape)
+
+    def _add_small(self, key: bytes, dtype: DType, array: Array) -> bool:
+        self.is_broken = True
+        if is_added := self.data.add_small(key, dtype.as_datatype_enum, array):
+            self._keys.add(key)
+        self.is_broken = False
+        return is_added
 
     def _tie(self, key: bytes, first: bytes) -> None:
         """Lists the bytes of a large tensor, or of the slices added so far, under another key."""

@@ -75,51 +75,47 @@ class _Jax(Adapter):
         dtype, shape = dtypes.as_dtype(stored.dtype), tuple(stored.shape)
         if sharding is None and getattr(stored, "weak_type", False) and not shape:
             return targets.on_host(dtype, shape, lambda array: jax.numpy.asarray(array.item()))
-        places: dict[Box, list[Any]] = defaultdict(list)
+        devices: dict[Box, list[Any]] = defaultdict(list)
         if sharding is None:
-            places[boxes.whole(shape)].append(None)
+            devices[boxes.whole(shape)].append(None)
         else:
             for device, index in sharding.addressable_devices_indices_map(shape).items():
-                place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
-                places[_box_of(index, shape)].append(place)
-        shards = _Shards(dtype)
-
-        def result() -> Any:
-            arrays = shards.take()
-            if sharding is None:
-                return finish(arrays[0])
-            return finish(jax.make_array_from_single_device_arrays(shape, sharding, arrays))
-
-        return Target(dtype, shape, [shards.part(*place) for place in places.items()], result)
+                devices[_box_of(index, shape)].append(device)
+        shards = _Shards(dtype, shape, sharding)
+        parts = [shards.part(box, holders) for box, holders in devices.items()]
+        return Target(dtype, shape, parts, lambda: finish(shards.join()))
 
 
 class _Shards:
     """Collects one array's shards. Each box is read once, however many devices hold it."""
 
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
-        self._on_host: list[tuple[list[Any], Array]] = []
-        self._placed: list[Any] = []
+    def __init__(self, dtype: DType, shape: Shape, sharding: Any) -> None:
+        self._dtype, self._shape, self._sharding = dtype, shape, sharding
+        self._on_host: dict[Box, Array] = {}
+        self._on_devices: list[Any] = []
 
-    def part(self, box: Box, places: list[Any]) -> Part:
+    def part(self, box: Box, devices: list[Any]) -> Part:
         allocate = partial(targets.aligned_empty, box.shape, self._dtype)
-        if not _default_is_host():
-            return Part(box, allocate, partial(self._place, places))
+        if _default_is_host():  # A CPU device adopts the buffer, so keeping it is no second copy.
+            return Part(box, lambda: self._on_host.setdefault(box, allocate()))
+        return Part(box, allocate, partial(self._upload, devices))
 
-        def keep() -> Array:  # A CPU device adopts the buffer, so it is not a second copy.
-            self._on_host.append((places, allocate()))
-            return self._on_host[-1][1]
+    def join(self) -> Any:
+        """Returns the array, once every part is filled."""
+        shape, sharding = self._shape, self._sharding
+        on_host, on_devices = self._on_host, self._on_devices
+        self._on_host, self._on_devices = {}, []
+        if sharding is None:
+            return on_devices[0] if on_devices else jax.device_put(*on_host.values())
+        if on_devices:
+            return jax.make_array_from_single_device_arrays(shape, sharding, on_devices)
+        return jax.make_array_from_callback(shape, sharding, lambda at: on_host[_box_of(at, shape)])
 
-        return Part(box, keep)
-
-    def take(self) -> list[Any]:
-        while self._on_host:
-            self._place(*self._on_host.pop())
-        placed, self._placed = self._placed, []
-        return placed
-
-    def _place(self, places: list[Any], values: Array) -> None:
-        self._placed += [jax.device_put(values, place).block_until_ready() for place in places]
+    def _upload(self, devices: list[Any], values: Array) -> None:
+        kind = getattr(self._sharding, "memory_kind", None)
+        for device in devices:
+            place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=kind)
+            self._on_devices.append(jax.device_put(values, place).block_until_ready())
 
 
 def _is_node(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """PyTorch's tensors, optimizers and small values."""
 
 from collections.abc import Hashable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ _DTYPES = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
     if isinstance(value, torch.dtype)
+}
+# PyTorch cannot exchange the types that NumPy lacks, but it can exchange their bits.
+_AS_BITS = {torch.bfloat16: torch.int16} | {
+    dtype: torch.int8 for name, dtype in _DTYPES.items() if name.startswith("float8_")
 }
 _PACKED = ("int2", "uint2", "int4", "uint4")  # PyTorch names these, but has no tensors of them.
 _STATE_OF_OTHER_SHAPES = ("Adafactor", "LBFGS")
@@ -68,7 +72,7 @@ class _Torch(Adapter):
                 "it is a DTensor; save it from every rank with "
                 "CheckpointManager(..., distributed=True), or pass its full_tensor()"
             )
-        return _view(tensor.detach().cpu().resolve_conj().resolve_neg())
+        return _view(tensor, may_copy=True)
 
     def device_chunks(self, tensor: Any) -> Iterator[Array] | None:
         is_copied = _is_dense(tensor) and not _is_on_host(tensor) and not tensor.is_meta
@@ -83,11 +87,7 @@ class _Torch(Adapter):
         return array
 
     def from_numpy(self, array: Array) -> Any:
-        return (
-            _wrap(array)
-            if array.dtype.name in _DTYPES and array.dtype.name not in _PACKED
-            else array
-        )
+        return _wrap(array) if _torch_dtype(array.dtype) else array
 
     def target(self, tensor: Any, in_place: bool) -> Target:
         if not (_is_dense(tensor) or sharding.is_dtensor(tensor)):
@@ -152,23 +152,26 @@ def _dtype_of(tensor: Any) -> DType:
     return dtypes.as_dtype(str(tensor.dtype).removeprefix("torch."))
 
 
-def _has_numpy_type(name: str) -> bool:
-    return name != "bfloat16" and not name.startswith("float8_")
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    """Returns None if PyTorch has no such tensors."""
+    return None if dtype.name in _PACKED else _DTYPES.get(dtype.name)
 
 
-def _view(tensor: Any) -> Array:
-    if _has_numpy_type(str(tensor.dtype).removeprefix("torch.")):
-        return np.asarray(tensor.numpy())
-    # PyTorch cannot exchange the types that NumPy lacks, but it can exchange their bits.
-    dtype = _dtype_of(tensor)
-    return np.asarray(tensor.view(_DTYPES[f"int{8 * dtype.size}"]).numpy()).view(dtype.dtype)
+def _view(tensor: Any, may_copy: bool = False) -> Array:
+    """Returns the tensor's memory. `may_copy` also takes one that is on a device, or conjugated."""
+    if tensor.dtype not in _AS_BITS:
+        return np.asarray(tensor.numpy(force=may_copy))
+    tensor = tensor.detach().resolve_neg() if may_copy else tensor
+    bits = tensor.view(_AS_BITS[tensor.dtype]).numpy(force=may_copy)
+    return np.asarray(bits).view(_dtype_of(tensor).dtype)
 
 
 def _wrap(array: Array) -> Any:
-    name = array.dtype.name
-    if _has_numpy_type(name):
+    dtype = _torch_dtype(array.dtype)
+    if dtype not in _AS_BITS:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_DTYPES[name])
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def _as_class_of(template: Any, tensor: Any) -> Any:

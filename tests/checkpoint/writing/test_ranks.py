@@ -192,6 +192,6 @@ def test_a_rank_among_many_needs_only_the_files_of_its_own_part(tmp_path):
             np.testing.assert_array_equal(reader.get_slice("b")[part], -grid[part])
         gfile.remove(paths.data_url(save.prefix, 0, 36))
     with checkpoint.load_checkpoint(save.prefix) as reader:
-        reader.check_stored([("a", Box((2, 0), (10, 12))), ("b", Box((0, 2), (12, 10)))])
+        reader.plan_boxes([("a", Box((2, 0), (10, 12))), ("b", Box((0, 2), (12, 10)))])
         with pytest.raises(errors.NotFoundError, match="data file is missing"):
-            reader.check_stored([("a", Box((1, 1), (2, 2)))])
+            reader.plan_boxes([("a", Box((1, 1), (2, 2)))])
