@@ -147,7 +147,10 @@ class ReadOnlyMemoryRegionOps(OpTable):
 
 
 class Upload(Protocol):
-    """A new file that is written in parts, several at once. It ends in `complete` or `abort`."""
+    """A new file that is written in parts, several at once. It ends in `complete` or `abort`.
+
+    It may have a method `skip_sync`, which is called first for a file that need not be durable.
+    """
 
     concurrency: int
     """How many parts may be in flight. With 1 they arrive in order."""
@@ -255,6 +258,12 @@ class ExtensionOps(OpTable):
     """Whether a file's version is a digest of the content that the function reads, by ranges.
 
     It makes no request. False only means that the two have to be compared.
+    """
+    file_to_replace: Callable[[Any, str], str | None] | None = None
+    """Leaves replacing a file to tffs, which uploads a new one and renames it to the result.
+
+    That is the path itself, or the file that a link leads to. Only with None, as for a device, does
+    `new_upload` get a file that need not be new.
     """
 
 

@@ -22,6 +22,7 @@ from tffs.plugins._buckets.probes import Conditions
 from tffs.plugins._net.remote import CONCURRENCY, REMOTE, PinnedReader, per_process
 from tffs.plugins._net.retry import RETRY_SECONDS, TIMEOUT_SECONDS, Retry
 from tffs.runtime import parallel
+from tffs.vfs import transfer
 from tffs.vfs.parts import PartWriter
 
 _OPTIONS = ("conditional_writes", "part_size", "retry_seconds", "timeout")
@@ -183,9 +184,13 @@ class ObjectFilesystem:
                 objects.client, objects.retry, write, self._sizes(None), begun
             )
             return _Writer(PartWriter(upload, f"{self.scheme}://{path}"), old.length)
-        return _Writer(
-            self._parts_starting_with(objects.reader(write.key, Head(old)), path, old.version)
-        )
+        parts = self._parts(path, old.length, old.version)
+        try:
+            transfer.copy_bytes(objects.reader(write.key, Head(old)).read, old.length, parts)
+        except BaseException:
+            parts.abort()
+            raise
+        return _Writer(parts)
 
     def append_cost(self, path: str, size: int, appends: int) -> int | None:
         # A store that needs equal parts cannot follow a copied part with others.
@@ -303,7 +308,8 @@ class ObjectFilesystem:
         with contextlib.suppress(errors.ConflictError, errors.UnimplementedError):
             return objects.client.copy(_key(source), file.statistics, _key(target), objects.retry)
         # The store declined. If that is because the source changed, reading it raises.
-        self._parts_starting_with(file, target, None).commit()
+        with self._parts(target, file.statistics.length, None) as parts:
+            transfer.copy_bytes(file.read, file.statistics.length, parts)
 
     def _stat_file(self, path: str) -> FileStatistics:
         statistics = self.stat(path)
@@ -384,16 +390,3 @@ class ObjectFilesystem:
 
     def _parts(self, path: str, size: int | None, replaces: str | None) -> PartWriter:
         return PartWriter(self._upload(path, size, replaces), f"{self.scheme}://{path}")
-
-    def _parts_starting_with(
-        self, file: PinnedReader, path: str, replaces: str | None
-    ) -> PartWriter:
-        size = file.statistics.length
-        parts = self._parts(path, size, replaces)
-        try:
-            while (offset := parts.tell()) < size:
-                file.read(offset, parts.reserve(size - offset))
-        except BaseException:
-            parts.abort()
-            raise
-        return parts

@@ -9,8 +9,7 @@ import stat
 from tffs import errors
 from tffs._loops import ffi, lib
 from tffs.ops import Access, FileStatistics
-from tffs.plugins.local import mounts
-from tffs.plugins.local import target as local_target
+from tffs.plugins.local import mounts, permissions
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _BULK_SIZE = 1 << 20
@@ -21,6 +20,11 @@ def sync_descriptor(descriptor: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     else:
         os.fsync(descriptor)
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 def statistics_of(status: os.stat_result) -> FileStatistics:
@@ -66,7 +70,7 @@ class Writer:
         self._file = open(path, mode, buffering=0)  # noqa: SIM115 - closed by close or cleanup
 
     def append(self, data: memoryview) -> None:
-        local_target.write_all(self._file.fileno(), data)
+        _write_all(self._file.fileno(), data)
 
     def tell(self) -> int:
         return self._file.tell()
@@ -98,41 +102,62 @@ class Region:
 class Upload:
     """Positional writes that go around the page cache, which saves a copy and most of the sync.
 
-    A bucket mount, a pipe or a terminal gets plain writes, in order, and no sync before the end.
+    The file is new if `exclusive`, and is otherwise a device or a pipe. That, or a file on a bucket
+    mount, gets plain writes, in order, and no sync before the end.
     """
 
+    _descriptor = -1
+
     def __init__(self, path: str, exclusive: bool, access: Access | None) -> None:
-        is_bucket = mount_to_write(path).is_bucket
-        self._target = local_target.Target(path, exclusive, access)
-        self.concurrency = 16 if self._target.is_regular and not is_bucket else 1
+        self._path = path
+        self._is_new = self._syncs = exclusive
+        self.concurrency = 16 if exclusive and not mount_to_write(path).is_bucket else 1
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL if exclusive else os.O_WRONLY
+        self._descriptor = os.open(path, flags, 0o600 if access else 0o666)
+        if exclusive and access:
+            permissions.apply(self._descriptor, access)
         if self.concurrency > 1:
             with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
-                fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, _O_DIRECT)
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _O_DIRECT)
+
+    def skip_sync(self) -> None:
+        self._syncs = False
 
     def part_size(self, number: int) -> int:
         return 4 << 20 if number else 256 << 10
 
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
         if self.concurrency == 1:
-            local_target.write_all(self._target.descriptor, data)
+            _write_all(self._descriptor, data)
             return
         while data:
             try:
-                count = os.pwrite(self._target.descriptor, data, offset)
+                count = os.pwrite(self._descriptor, data, offset)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
                 # O_DIRECT takes whole blocks only.
-                fcntl.fcntl(self._target.descriptor, fcntl.F_SETFL, 0)
-                count = os.pwrite(self._target.descriptor, data, offset)
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, 0)
+                count = os.pwrite(self._descriptor, data, offset)
             data, offset = data[count:], offset + count
-        if number % 8 == 7 and not last:  # The disk flushes while the caller is still producing.
-            sync_descriptor(self._target.descriptor)
+        if self._syncs and number % 8 == 7 and not last:
+            sync_descriptor(self._descriptor)  # The disk flushes while the caller still produces.
 
     def complete(self) -> None:
-        if self._target.is_regular:
-            sync_descriptor(self._target.descriptor)
-        self._target.publish()
+        if self._syncs:
+            sync_descriptor(self._descriptor)
+        self._close()
 
     def abort(self) -> None:
-        self._target.abort()
+        try:
+            self._close()
+        finally:
+            if self._is_new:
+                os.unlink(self._path)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = _close

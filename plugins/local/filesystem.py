@@ -11,7 +11,6 @@ from tffs import errors, uri
 from tffs.ops import Access, FileStatistics
 from tffs.plugins.local import files, mounts, permissions
 from tffs.plugins.local import locking as local_locking
-from tffs.plugins.local import target as local_target
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
@@ -90,9 +89,6 @@ class LocalFilesystem:
     def rename_file(self, source: str, target: str) -> None:
         os.replace(source, target)
 
-    def copy_file(self, source: str, target: str) -> None:
-        local_target.copy_file(source, target)
-
     def stat(self, path: str) -> FileStatistics:
         return files.statistics_of(os.stat(path))
 
@@ -124,6 +120,17 @@ class LocalFilesystem:
         self, path: str, size: int | None, exclusive: bool, access: Access
     ) -> files.Upload:
         return files.Upload(path, exclusive, access)
+
+    def file_to_replace(self, path: str) -> str | None:
+        """A rename must not replace a device, a symbolic link, or a file that is read-only."""
+        if os.path.exists(path):
+            if not os.path.isfile(path):
+                return None
+            if not os.access(path, os.W_OK, effective_ids=True):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        if not os.path.basename(path):
+            raise errors.FailedPreconditionError("it names a directory")
+        return os.path.realpath(path) if os.path.islink(path) else path
 
     def get_access(self, path: str) -> Access | None:
         return permissions.read(path)

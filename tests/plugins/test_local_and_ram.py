@@ -77,3 +77,22 @@ def test_a_ram_directory_cannot_move_into_itself(ram_url):
     with pytest.raises(errors.FailedPreconditionError):
         gfile.rename(f"{ram_url}/a", f"{ram_url}/a/b")
     assert gfile.listdir(f"{ram_url}/a") == ["file"]
+
+
+@pytest.mark.parametrize("folder", ["missing", "file"])
+def test_a_failed_replacement_names_the_file_and_not_its_draft(tmp_path, folder):
+    (tmp_path / "file").write_bytes(b"x")
+    with pytest.raises(errors.TffsError) as raised:
+        LOCAL.new_upload(f"{tmp_path}/{folder}/new")
+    assert raised.value.path == f"{tmp_path}/{folder}/new"
+
+
+def test_an_upload_is_synced_but_a_plain_copy_is_not(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    with LOCAL.new_upload(f"{tmp_path}/file") as upload:
+        upload.write(bytes(40 << 20))
+    assert synced
+    synced.clear()
+    gfile.copy(tmp_path / "file", tmp_path / "copy")
+    assert not synced and (tmp_path / "copy").read_bytes() == bytes(40 << 20)

@@ -10,7 +10,14 @@ RAM = WRITING | {
     "new_read_only_memory_region_from_file",
 }
 LOCAL = WRITING | {
-    *("atomic_rename", "copy_file", "delete_recursively", "link_file", "lock_dir", "rename_file"),
+    *(
+        "atomic_rename",
+        "file_to_replace",
+        "delete_recursively",
+        "link_file",
+        "lock_dir",
+        "rename_file",
+    ),
     *("get_access", "new_upload", "new_upload_with_access", "sync", "sync_dir"),
     *("identify_open_file", "map_open_file", "new_read_only_memory_region_from_file"),
     *("capabilities_at", "is_link", "open_raw", "scan_dir"),

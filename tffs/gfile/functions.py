@@ -117,8 +117,10 @@ def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     try:
         if source_fs is not target_fs or (overwrite and _may_truncate(source_fs, source, target)):
             transfer.copy_between(source_fs, source, target_fs, target)
-        else:
+        elif source_fs.supports("copy_file"):
             source_fs.copy_file(source, target)
+        else:  # As in TensorFlow, a local copy does not wait for the disk.
+            transfer.copy_between(source_fs, source, target_fs, target, durable=False)
     except errors.TffsError as error:
         raise _naming_target(error, target)
 

@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from tffs import errors, uri
@@ -19,6 +19,7 @@ from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.stamp import Stamp, current_stamp
 
+_Stamps = Mapping[str, Stamp | None]
 _log = logging.getLogger("tffs")
 _lock_holders: set[tuple[int, int, str]] = set()
 
@@ -88,17 +89,16 @@ def write_if_unchanged(
     The caller holds the folder's lock. Without `access`, a replacement keeps the old file's. Where
     `can_replace` is false, the file is written in place and a crash can cut it.
     """
-    if fs.supports("put_if_version"):
-        with _unless_it_landed(fs, url, content):
+    try:
+        if fs.supports("put_if_version"):
             fs.put_if_version(url, content, base.version if base else None)
-    else:
-        with _Replacement(fs, url, base, len(content), access, draft_url) as replacement:
-            replacement.upload.write(content)
-            replacement.finish_draft()
-            if replacement.needs_comparison:
-                _check_unchanged(fs, {url: base})
-            with _unless_it_landed(fs, url, content):
-                replacement.publish()
+        else:
+            draft, guard = _choose_draft(fs, url, draft_url), partial(_unchanged, fs)
+            with _upload(fs, url, draft, base, len(content), access, guard) as upload:
+                upload.write(content)
+    except errors.TffsError:
+        if not _has_landed(fs, url, content):
+            raise
     fs.sync_dir(_parent(url))
 
 
@@ -109,7 +109,7 @@ def upload_if_unchanged(
     base: Stamp | None,
     size: int | None = None,
     access: Access | None = None,
-    rivals: Mapping[str, Stamp | None] | None = None,
+    rivals: _Stamps | None = None,
 ) -> Iterator[PartWriter]:
     """As `write_if_unchanged`, for a streamed file, which leaving `with` publishes.
 
@@ -117,110 +117,89 @@ def upload_if_unchanged(
     """
     if base is not None and not can_replace(fs, url):
         raise cannot_replace(url)
-    with _Replacement(fs, url, base, size, access) as replacement:
-        yield replacement.upload
-        replacement.finish_draft()
+    draft = _choose_draft(fs, url)
+    others = {rival: stamp for rival, stamp in (rivals or {}).items() if rival != url}
+
+    @contextlib.contextmanager
+    def committing(expected: _Stamps) -> Iterator[None]:
         with locked(fs, _parent(url)):
-            stale_drafts = replacement.other_drafts()
-            expected = {**(rivals or {}), url: base}
-            if not replacement.needs_comparison:
-                del expected[url]
-            _check_unchanged(fs, expected)
-            replacement.publish()
+            stale_drafts = _drafts_of(fs, url) - {draft} if draft and has_lock(fs, url) else set()
+            with _unchanged(fs, {**others, **expected}):
+                yield
             fs.sync_dir(_parent(url))
             removal.delete_quietly(fs, stale_drafts, "an earlier write of this file never finished")
 
-
-class _Replacement:
-    """A file's next content: a draft that is renamed, or else an upload to the file itself."""
-
-    def __init__(
-        self,
-        fs: Dispatcher,
-        url: str,
-        base: Stamp | None,
-        size: int | None,
-        access: Access | None,
-        draft_url: str | None = None,
-    ) -> None:
-        self._fs, self._url, self._is_new = fs, url, base is None
-        self._draft_prefix = f"{drafts.PREFIX}{zlib.crc32(os.fsencode(uri.split(url)[1])):08x}"
-        self._draft_url: str | None = None
-        self.needs_comparison = True
-        if base is not None:
-            access = access or fs.get_access(url)
-        if fs.capabilities_at(url).atomic_rename and not fs.supports("put_if_version"):
-            draft_url = draft_url or uri.join(_parent(url), drafts.new_name(self._draft_prefix))
-            self.upload = fs.new_upload(draft_url, size, True, access)
-            self.upload.after_commit.append(partial(setattr, self, "_draft_url", draft_url))
-        elif base and base.version and fs.supports("new_upload_if_version"):
-            self.upload = fs.new_upload_if_version(url, size, base.version)
-        else:
-            self.needs_comparison = not self._is_new  # A new file's upload is exclusive.
-            try:
-                self.upload = fs.new_upload(url, size, self._is_new, access)
-            except errors.AlreadyExistsError as error:
-                raise changed(url) from error
-
-    def finish_draft(self) -> None:
-        """Does the slow part that needs no lock."""
-        if self.upload.url != self._url:
-            self.upload.commit()
-
-    def other_drafts(self) -> list[str]:
-        """Drafts of this file whose writers are dead, or will meet a conflict once we publish."""
-        if not (self._draft_url and has_lock(self._fs, self._url)):
-            return []
-        directory = _parent(self._url)
-        names = filter(drafts.NAME.fullmatch, self._fs.children(directory, self._draft_prefix))
-        return [url for name in names if (url := uri.join(directory, name)) != self._draft_url]
-
-    def publish(self) -> None:
-        fs, draft = self._fs, self._draft_url
-        if draft is None:
-            self.upload.commit()
-        elif self._is_new and self._link(draft):
-            fs.delete_file(draft)
-        else:
-            fs.rename_file(draft, self._url)
-        self._draft_url = None
-
-    def _link(self, draft: str) -> bool:
-        """Unlike a rename, a link cannot replace what a writer without the lock has just made."""
-        if self._fs.supports("link_file") and not self._fs.is_link(self._url):
-            with contextlib.suppress(errors.UnimplementedError):
-                self._fs.link_file(draft, self._url)
-                return True
-        return False
-
-    def __enter__(self) -> "_Replacement":
-        return self
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self.upload.abort()
-        self.upload.after_commit.clear()
-        if self._draft_url:
-            removal.delete_quietly(self._fs, [self._draft_url], "it was never published")
-        if isinstance(error, errors.AlreadyExistsError):
-            raise changed(self._url) from error
+    with _upload(fs, url, draft, base, size, access, committing) as upload:
+        yield upload
 
 
 @contextlib.contextmanager
-def _unless_it_landed(fs: Dispatcher, url: str, content: Bytes) -> Iterator[None]:
-    """Swallows the failure of a request that took effect, as when only its reply was lost."""
+def _upload(
+    fs: Dispatcher,
+    url: str,
+    draft: str | None,
+    base: Stamp | None,
+    size: int | None,
+    access: Access | None,
+    guard: Callable[[_Stamps], contextlib.AbstractContextManager[None]],
+) -> Iterator[PartWriter]:
+    """Writes the draft and renames it, or without one writes the file itself.
+
+    The step that publishes runs inside `guard`, which gets what the back end does not compare.
+    """
+    is_new, version = base is None, base.version if base else None
+    if not is_new:
+        access = access or fs.get_access(url)
     try:
-        yield
-    except errors.TffsError:
-        with contextlib.suppress(errors.TffsError):
-            if can_replace(fs, url) and fs.read_file(url) == content:
-                return
-        raise
+        if draft:
+            upload = drafts.new_upload(fs, url, draft, size, access, is_new, guard({url: base}))
+            committing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        elif version and fs.supports("new_upload_if_version"):
+            upload, committing = fs.new_upload_if_version(url, size, version), guard({url: base})
+        else:
+            upload = fs.new_upload(url, size, is_new, access)
+            committing = guard({} if is_new else {url: base})
+        try:
+            yield upload
+            with committing:
+                upload.commit()
+        finally:
+            upload.abort()
+    except errors.AlreadyExistsError as error:
+        raise changed(url) from error
 
 
-def _check_unchanged(fs: Dispatcher, expected: Mapping[str, Stamp | None]) -> None:
+def _choose_draft(fs: Dispatcher, url: str, wanted: str | None = None) -> str | None:
+    """Returns None unless the back end publishes by renaming."""
+    if fs.supports("put_if_version") or not fs.capabilities_at(url).atomic_rename:
+        return None
+    return wanted or drafts.beside(url, _draft_prefix(url))
+
+
+def _draft_prefix(url: str) -> str:
+    return f"{drafts.PREFIX}{zlib.crc32(os.fsencode(uri.split(url)[1])):08x}"
+
+
+def _drafts_of(fs: Dispatcher, url: str) -> set[str]:
+    """Drafts of a file whose writers are dead, or will meet a conflict once we publish it."""
+    names = filter(drafts.NAME.fullmatch, fs.children(_parent(url), _draft_prefix(url)))
+    return {uri.join(_parent(url), name) for name in names}
+
+
+def _has_landed(fs: Dispatcher, url: str, content: Bytes) -> bool:
+    """Whether a request that failed took effect, as when only its reply was lost."""
+    with contextlib.suppress(errors.TffsError):
+        return can_replace(fs, url) and fs.read_file(url) == content
+    return False
+
+
+@contextlib.contextmanager
+def _unchanged(fs: Dispatcher, expected: _Stamps) -> Iterator[None]:
+    """Runs the block, or raises `ConflictError` if any of the files has changed."""
     for url, stamp in expected.items():
         if current_stamp(fs, url) != stamp:
             raise changed(url)
+    yield
 
 
 def changed(url: str) -> errors.ConflictError:
@@ -237,8 +216,8 @@ def delete_if_unchanged(fs: Dispatcher, url: str, stamp: Stamp, reason: str) -> 
         if stamp.version and fs.supports("delete_if_version"):
             fs.delete_if_version(url, stamp.version)
         else:
-            _check_unchanged(fs, {url: stamp})
-            fs.delete_file(url)
+            with _unchanged(fs, {url: stamp}):
+                fs.delete_file(url)
     except (errors.ConflictError, errors.NotFoundError):
         return False
     _log.info("Deleted %s: %s", uri.redact(url), reason)

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tffs import errors, uri
-from tffs.ops import FileStatistics, Upload
+from tffs.ops import FileStatistics
 from tffs.vfs import drafts
 from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.transfer import copy_between
 
 _NOT_NAMES = ("", ".", "..")
-_PART_SIZE = 8 << 20
 
 
 def path_exists(fs: Dispatcher, url: str) -> None:
@@ -142,7 +141,7 @@ def rename_file(fs: Dispatcher, source: str, target: str) -> None:
     if statistics.is_directory:
         _move_directory(fs, source, target)
     elif may_be_one_file(fs, source, target):
-        spare = _temporary_beside(target)
+        spare = drafts.beside(target)
         fs.copy_file(source, spare)
         copy_between(fs, spare, fs, target)
         fs.delete_file(source)
@@ -222,89 +221,6 @@ def _without_final_slash(url: str) -> str:
     return url if name else parent
 
 
-def _temporary_beside(url: str) -> str:
-    return uri.join(uri.split(url)[0], drafts.new_name())
-
-
-class _AppendingUpload:
-    """An upload through the basic slots. With them, "must be new" can only be checked first."""
-
-    concurrency = 1
-
-    def __init__(self, fs: Dispatcher, url: str, is_new: bool) -> None:
-        self._fs = fs
-        self._is_new = is_new
-        self._file = fs.new_writable_file(url)
-
-    def part_size(self, number: int) -> int:
-        return _PART_SIZE
-
-    def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
-        if data:
-            self._file.append(data)
-
-    def complete(self) -> None:
-        self._file.sync()
-        self._file.close()
-
-    def abort(self) -> None:
-        self._file.abandon()
-        if self._is_new and not self._fs.capabilities.atomic_write:
-            self._fs.delete_file(self._file.url)
-
-
-class _RenamingUpload(_AppendingUpload):
-    """Replaces a file by way of a sibling."""
-
-    def __init__(self, fs: Dispatcher, url: str) -> None:
-        super().__init__(fs, _temporary_beside(url), is_new=True)
-        self._url = url
-
-    def complete(self) -> None:
-        super().complete()
-        self._fs.rename_file(self._file.url, self._url)
-
-
-class _SpoolingUpload:
-    """Replaces a file where nothing is atomic: it is truncated only once every byte is at hand."""
-
-    concurrency = 1
-
-    def __init__(self, fs: Dispatcher, url: str) -> None:
-        import tempfile
-
-        self._fs = fs
-        self._url = url
-        self._spool = tempfile.SpooledTemporaryFile(_PART_SIZE)  # noqa: SIM115
-
-    def part_size(self, number: int) -> int:
-        return _PART_SIZE
-
-    def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
-        self._spool.write(data)
-
-    def complete(self) -> None:
-        self._spool.seek(0)
-        with self._spool, self._fs.new_writable_file(self._url) as file:
-            while data := self._spool.read(_PART_SIZE):
-                file.append(data)
-            file.sync()
-
-    def abort(self) -> None:
-        self._spool.close()
-
-
-def new_upload(fs: Dispatcher, url: str, _size: int | None, exclusive: bool) -> Upload:
-    is_new = not fs.exists(url)
-    if exclusive and not is_new:
-        raise errors.AlreadyExistsError("the file exists")
-    if is_new or fs.capabilities.atomic_write or not fs.supports("new_writable_file"):
-        return _AppendingUpload(fs, url, is_new)
-    if fs.capabilities_at(url).atomic_rename and fs.supports("rename_file"):
-        return _RenamingUpload(fs, url)
-    return _SpoolingUpload(fs, url)
-
-
 BY_SLOT: dict[str, Callable[..., Any]] = {
     "copy_file": copy_file,
     "delete_recursively": delete_recursively,
@@ -312,7 +228,6 @@ BY_SLOT: dict[str, Callable[..., Any]] = {
     "is_directory": is_directory,
     "is_link": lambda fs, url: False,
     "link_file": copy_file,
-    "new_upload": new_upload,
     "path_exists": path_exists,
     "recursively_create_dir": recursively_create_dir,
     "rename_file": rename_file,

@@ -2,9 +2,10 @@
 
 from dataclasses import fields
 
-from tffs import uri
+from tffs import errors, uri
 from tffs.ops import Access, Capabilities
-from tffs.vfs import atomic, cache, defaults, disk_cache, globbing, transfer
+from tffs.vfs import atomic, cache, defaults, disk_cache, drafts, globbing, transfer
+from tffs.vfs.basic_uploads import AppendingUpload, SpoolingUpload
 from tffs.vfs.dispatch import Dispatcher, naming
 from tffs.vfs.parts import PartWriter
 
@@ -28,16 +29,21 @@ class Filesystem(Dispatcher):
         exclusive: bool = False,
         access: Access | None = None,
     ) -> PartWriter:
-        if exclusive or not self._has_lost_rename(url):
-            return super().new_upload(url, size, exclusive, access)
-        with naming(url):
-            return self._part_writer(defaults.new_upload(self, url, size, exclusive), url)
-
-    def copy_file(self, source: str, target: str) -> None:
-        if self._has_lost_rename(target):
-            transfer.copy_between(self, source, self, target)
-        else:
-            super().copy_file(source, target)
+        """Uses the plugin's uploads if it has any. A file that a rename replaces gets a draft."""
+        if self.supports("new_upload"):
+            asks = self.supports("file_to_replace") and not exclusive
+            if not (asks and (replaced := self._call("file_to_replace", url))):
+                return super().new_upload(url, size, exclusive, access)
+            if self.capabilities_at(url).atomic_rename:
+                return self._draft_upload(replaced, size, access)
+        is_new = not self.exists(url)
+        if exclusive and not is_new:  # With the basic slots this can only be checked first.
+            raise errors.AlreadyExistsError("the file exists", url)
+        if is_new or self.capabilities.atomic_write or not self.supports("new_writable_file"):
+            return self._part_writer(AppendingUpload(self, url), url)
+        if self.supports("rename_file") and self.capabilities_at(url).atomic_rename:
+            return self._draft_upload(url, size, access)
+        return self._part_writer(SpoolingUpload(self, url), url)
 
     def copy_from(self, source_fs: Dispatcher, source: str, target: str, overwrite: bool) -> None:
         """Copies a file from any filesystem, durably, and creates the target's folder.
@@ -60,7 +66,7 @@ class Filesystem(Dispatcher):
         with naming(pattern):
             return list(self._ops["get_matching_paths"](self._state, pattern))
 
-    def _has_lost_rename(self, url: str) -> bool:
-        """Whether the plugin's own way of replacing a file cannot work on this mount."""
-        has_rename = self.plugin.capabilities.atomic_rename
-        return has_rename and not self.capabilities_at(url).atomic_rename
+    def _draft_upload(self, url: str, size: int | None, access: Access | None) -> PartWriter:
+        return drafts.new_upload(
+            self, url, drafts.beside(url), size, access or self.get_access(url)
+        )

@@ -61,6 +61,11 @@ class PartWriter:
         self._offset = len(span)
         return True
 
+    def skip_sync(self) -> None:
+        """Lets `commit` return before the file is durable, where that is faster."""
+        if skip := getattr(self._upload, "skip_sync", None):
+            skip()
+
     def hold_head(self, size: int) -> None:
         """Skips the first `size` bytes of the file, for `fill_head`. Call it before any write.
 

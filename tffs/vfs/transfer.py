@@ -32,24 +32,26 @@ def copy_between(
     target: str,
     exclusive: bool = False,
     replaces_link: bool = False,
+    durable: bool = True,
 ) -> None:
-    """Streams a file to another, durably. The target stays whole until the source is read.
+    """Streams a file to another. The target stays whole until the source is read.
 
     So copying a file onto itself, under any spelling, changes nothing.
     """
     with source_fs.new_random_access_file(source) as file:
-        size = file.size
         if source_fs is target_fs and len({*map(source_fs.translate_name, (source, target))}) == 1:
             return
         replaced = target_fs.get_access(target)  # Only a regular file has any.
         rights = access.for_new_file([replaced], [source_fs.get_access(source)])
         if not (exclusive or (replaces_link and replaced and target_fs.is_link(target))):
-            with target_fs.new_upload(target, size, False, rights) as upload:
+            with target_fs.new_upload(target, file.size, False, rights) as upload:
+                if not durable:
+                    upload.skip_sync()
                 copy_into(source_fs, file, upload)
             return
         base = None if exclusive else current_stamp(target_fs, target)
         try:
-            with atomic.upload_if_unchanged(target_fs, target, base, size, rights) as upload:
+            with atomic.upload_if_unchanged(target_fs, target, base, file.size, rights) as upload:
                 copy_into(source_fs, file, upload)
         except errors.ConflictError as error:
             raise errors.AlreadyExistsError("the file exists", target) from error
@@ -105,16 +107,31 @@ def copy_into(
     if file.size >= MIN_COPY_IN_STORE and copy_in_store(fs, file.url, file.statistics, upload):
         on_bytes(file.size)
         return
-    # One part of the upload may be too small to keep enough remote requests in flight.
-    in_flight = fs.capabilities.request_size * fs.capabilities.concurrency
-    window_size = min(in_flight, max(memory.COPY_BUDGET, fs.capabilities.request_size))
-    window = memory.Scratch()
-    while rest := file.size - (offset := upload.tell()):
-        if fs.capabilities.remote:
-            upload.write(file.read_in_parallel(offset, window.take(min(rest, window_size))))
-        else:
-            file.read_in_parallel(offset, upload.reserve(rest))
-        on_bytes(upload.tell() - offset)
+    window_size = 0
+    if fs.capabilities.remote:  # One part may be too small to keep enough requests in flight.
+        in_flight = fs.capabilities.request_size * fs.capabilities.concurrency
+        window_size = min(in_flight, max(memory.COPY_BUDGET, fs.capabilities.request_size))
+    copy_bytes(file.read_in_parallel, file.size, upload, window_size, on_bytes)
     if may_exceed_size(fs):
         while data := file.read(upload.tell(), _PROBE_SIZE, bulk=True):
             upload.write(data)
+
+
+def copy_bytes(
+    fill: Callable[[int, memoryview], object],
+    size: int,
+    upload: PartWriter,
+    window_size: int = 0,
+    on_bytes: Callable[[int], object] = lambda count: None,
+) -> None:
+    """Starts a new upload with `size` bytes, which `fill(offset, buffer)` reads.
+
+    They are read straight into the upload's parts, unless `window_size` asks for larger reads.
+    """
+    window = memory.Scratch()
+    while rest := size - (offset := upload.tell()):
+        buffer = window.take(min(rest, window_size)) if window_size else upload.reserve(rest)
+        fill(offset, buffer)
+        if window_size:
+            upload.write(buffer)
+        on_bytes(len(buffer))
