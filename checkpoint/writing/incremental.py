@@ -2,12 +2,13 @@
 
 A file can be reused only if everything in it is unchanged. So large numeric tensors that have not
 been seen to change go into many files, each with tensors of a similar size, and the index gets
-their hashes. Whatever has changed, and all else, is left to the save's ordinary writer.
+their hashes. Those that have changed share a file, which is written while the others are taken
+over. All else is left to the save's ordinary writer, as is everything if all of them have changed.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -27,16 +28,18 @@ from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.dtypes import DType, Shape
 from tffs.checkpoint.tensors.values import Chunked, ChunkStream, as_tensor, stated_numbers
 from tffs.checkpoint.writing import reuse
-from tffs.checkpoint.writing.attachments import AttachedFile, NewFile, run_copies
+from tffs.checkpoint.writing.attachments import AttachedFile, NewFile
 from tffs.checkpoint.writing.commit import SHARD_IDS, Transaction
 from tffs.runtime import memory, parallel
+from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.parts import PartWriter
 
 _FILES = 128  # A change then costs under 1% more than its size, until it has a file of its own.
 _FILES_OF_ALL_RANKS = 4096
 _MIN_FILE_SIZE = 2 << 20
-_HASH_STEP = 32 << 20
-_LOCAL_WRITERS = 3  # Each holds up to 68 MiB of parts.
+_WRITING_BUDGET = memory.UPLOAD_BUDGET + (48 << 20)  # Small files fill a large one's pauses.
+_COPIED_PART = 8 << 20  # A store's upload may hold a small file twice.
+_WAITING_THREADS = 2  # Beside one for each CPU, since a disk's writers also wait for it.
 
 
 class Place(NamedTuple):
@@ -87,7 +90,7 @@ class _Part:
         if (old.entry.dtype, old.shape) != (self.dtype.as_datatype_enum, self.box.shape):
             return
         numbers, digest, checksum = self.numbers(), reuse.new_hash(), 0
-        data = numbers.take(old.chunk_size or _HASH_STEP)
+        data = numbers.take(old.chunk_size or reuse.HASH_STEP)
         if len(data) == old.chunk_size and crc(data).to_bytes(4, "little") != old.running_crcs[:4]:
             return
         while data:
@@ -95,7 +98,7 @@ class _Part:
                 digest.update(data)
             else:
                 checksum = crc(data, checksum)
-            data = numbers.take(_HASH_STEP)
+            data = numbers.take(reuse.HASH_STEP)
         if old.digest == digest.digest() and old.entry.size == self.size:
             self.same = old
         self.has_changed = not self.same if old.digest else checksum != old.entry.checksum
@@ -110,13 +113,19 @@ class _File(NamedTuple):
         return sum(part.size + ALIGNMENT for part in self.parts)
 
 
+class _Job(NamedTuple):
+    run: Callable[[], None]
+    memory: int
+    """The most bytes that its buffers hold."""
+
+
 class Increment:
     """An `Attachment` of the values in `taken`. The caller writes the others as usual."""
 
     def __init__(
         self,
         transaction: Transaction,
-        base: str,
+        base: reuse.Base,
         values: Mapping[Place, Any],
         max_shard_size: int | None,
         advance: Callable[[int], object],
@@ -130,80 +139,69 @@ class Increment:
         can_reuse = transaction.fs.capabilities.copies_in_store or reuse.can_link(transaction)
         candidates = values.items() if can_reuse and self._wanted_files else ()
         parts = {place: cut for place, value in candidates if (cut := self._cut(place, value))}
-        old = reuse.read_base(base, transaction.prefix) if parts else reuse.Base({}, [])
         every = [part for cut in parts.values() for part in cut]
         self._is_on_device = any(part.is_on_device for part in every)
-        comparisons = [partial(part.compare, old.payloads.get(part.key)) for part in every]
-        self._run_on_values(comparisons, parallel.cpu_count())
+        largest_first = sorted(every, key=lambda part: -part.size)
+        comparisons = [partial(part.compare, base.payloads.get(part.key)) for part in largest_first]
+        parallel.run(comparisons, 1 if self._is_on_device else parallel.cpu_count())
+        if all(part.has_changed for part in every):
+            parts, every = {}, []
 
-        self.taken = {p for p, cut in parts.items() if not all(one.has_changed for one in cut)}
+        self.taken = set(parts)
         self.sliced: dict[bytes, SlicedTensor] = {}
-        lasting = []
         for place, cut in parts.items():
-            if place in self.taken:
-                lasting += cut
-                if cut[0].key != (key := key_of(place.name)):
-                    tensor = SlicedTensor(cut[0].dtype, _full_shape(place, values[place]))
-                    self.sliced.setdefault(key, tensor).boxes += [part.box for part in cut]
-        self._files = self._reusable(old.files, lasting)
+            if cut[0].key != (key := key_of(place.name)):
+                tensor = SlicedTensor(cut[0].dtype, _full_shape(place, values[place]))
+                self.sliced.setdefault(key, tensor).boxes += [part.box for part in cut]
+        self._files = self._reusable(base.files, every)
         reused = {part for file in self._files for part in file.parts}
         size = max(_MIN_FILE_SIZE, sum(part.size for part in every) // max(1, self._wanted_files))
-        self._files += self._grouped([part for part in lasting if part not in reused], size)
+        self._files += self._grouped([part for part in every if part not in reused], size)
         self.count = len(self._files)
 
     def store(self, transaction: Transaction, new_file: NewFile) -> list[AttachedFile]:
-        stored: dict[int, AttachedFile] = {}
-        self._take_over(transaction, new_file, stored)
+        fs, stored = transaction.fs, dict[int, AttachedFile]()
+        is_linked, access = not fs.capabilities.copies_in_store, None
 
-        def write(number: int) -> None:
-            file = self._files[number]
-            stored[number] = _write(transaction, file.parts, new_file(number, file.size))
-            self._advance(sum(part.size for part in file.parts))
-
-        def threads(number: int) -> int:
-            """An upload to a store may hold its file twice. A large one is parallel by itself."""
-            capabilities, size = transaction.fs.capabilities, self._files[number].size
-            affordable = memory.UPLOAD_BUDGET // (2 * size)
-            if not capabilities.remote:
-                return _LOCAL_WRITERS
-            return min(1 << max(0, affordable.bit_length() - 1), capabilities.concurrency)
-
-        unwritten = set(range(self.count)) - stored.keys()
-        largest_first = sorted(unwritten, key=lambda number: -self._files[number].size)
-        for count, numbers in groupby(largest_first, threads):
-            self._run_on_values([partial(write, number) for number in numbers], count)
-        return [stored[number] for number in range(self.count)]
-
-    def _take_over(
-        self, transaction: Transaction, new_file: NewFile, stored: dict[int, AttachedFile]
-    ) -> None:
-        """Adds to `stored` the base's files that can be had."""
-        fs, scratch, access = transaction.fs, memory.Scratch(), None
-        is_linked = not fs.capabilities.copies_in_store
-
-        def take(number: int, parts: list[_Part], base: reuse.BaseFile) -> None:
+        def take_over(number: int, parts: list[_Part], base: reuse.BaseFile) -> None:
             url, version = None, ""
             if is_linked:
-                url = reuse.link(transaction, base, self._ids, access, scratch)
+                url = reuse.link(transaction, base, self._ids, access)
             elif reuse.copy(fs, base, upload := new_file(number, base.size)):
-                url, version = upload.url, _version_of(transaction, upload)
+                url, version = upload.url, _version_of(fs, upload)
             if url:
                 stored[number] = AttachedFile(url, _entries_in_base(parts, version))
                 self._advance(sum(part.size for part in parts))
 
-        tasks = [partial(take, n, f.parts, f.base) for n, f in enumerate(self._files) if f.base]
+        def write(number: int) -> None:
+            file = self._files[number]
+            stored[number] = _write(fs, file.parts, new_file(number, file.size), self._advance)
+
+        def writes(numbers: Iterable[int]) -> list[_Job]:
+            """Largest first, so that no thread is left with a large one at the end."""
+            sizes = {number: self._files[number].size for number in numbers}
+            return [
+                _Job(partial(write, number), min(size + _COPIED_PART, memory.UPLOAD_BUDGET))
+                for number, size in sorted(sizes.items(), key=lambda item: -item[1])
+            ]
+
+        files = list(enumerate(self._files))
+        takeovers = [_Job(partial(take_over, n, f.parts, f.base), 0) for n, f in files if f.base]
+        new = [] if self._is_on_device else [number for number, file in files if not file.base]
         with contextlib.ExitStack() as stack:
-            if tasks and is_linked:
+            if takeovers and is_linked:
                 # A new file shows the access that this save's files get. While it is there, its
                 # age also keeps the links from being cleared as what a dead save left.
                 sample = new_file(0, 0)
                 stack.callback(sample.abort)
                 access = fs.get_access(sample.url)
-            run_copies(fs, tasks)
-
-    def _run_on_values(self, tasks: Sequence[Callable[[], None]], threads: int) -> None:
-        """Only the caller's thread has the user's device and stream."""
-        parallel.run(tasks, 1 if self._is_on_device else threads)
+            _run_within_budget(fs, writes(new) + takeovers)
+        rest = writes(number for number, _ in files if number not in stored)
+        if self._is_on_device:  # Only the caller's thread has the user's device and stream.
+            parallel.run([job.run for job in rest], 1)
+        else:
+            _run_within_budget(fs, rest)
+        return [stored[number] for number, _ in files]
 
     def _cut(self, place: Place, value: Any) -> list[_Part]:
         """Returns nothing for a value that is small, is not numeric, or can be read only once."""
@@ -241,13 +239,16 @@ class Increment:
         return found[: 2 * self._wanted_files]
 
     def _grouped(self, parts: list[_Part], size: int) -> Iterator[_File]:
-        """Small adapters and the large weights beside them seldom change together."""
+        """Fills files of about `size` bytes with parts of one magnitude, and one with the changed.
 
-        def kind(part: _Part) -> tuple[bool, int]:
-            return part.has_changed, part.size.bit_length() // 2
+        Small adapters and the large weights beside them seldom change together.
+        """
 
-        limit = min(size, self._layout.max_shard_size)
-        for _, alike in groupby(sorted(parts, key=kind), kind):
+        def magnitude(part: _Part) -> int:
+            return 0 if part.has_changed else 1 + part.size.bit_length() // 2
+
+        for of_unchanged, alike in groupby(sorted(parts, key=magnitude), magnitude):
+            limit = min(size if of_unchanged else math.inf, self._layout.max_shard_size)
             group: list[_Part] = []
             filled = 0
             for part in alike:
@@ -268,23 +269,52 @@ def _full_shape(place: Place, value: Any) -> Shape:
     return place.full_shape if place.box else tuple(map(int, value.shape))
 
 
-def _version_of(transaction: Transaction, upload: PartWriter) -> str:
-    if not transaction.fs.capabilities.copies_in_store:
+def _run_within_budget(fs: Dispatcher, jobs: list[_Job]) -> None:
+    """Starts each job, in order, as soon as earlier ones leave it the memory."""
+
+    def run(job: _Job) -> int:
+        job.run()
+        return job.memory
+
+    threads, held = parallel.cpu_count() + _WAITING_THREADS, 0
+    if fs.capabilities.remote:
+        threads = fs.capabilities.concurrency
+    with parallel.Pipeline[int](threads) as running:
+        for job in jobs:
+            while held + job.memory > _WRITING_BUDGET:
+                held -= running.take_any()
+            held += job.memory
+            running.submit(partial(run, job))
+        while running:
+            running.take_any()
+
+
+def _version_of(fs: Dispatcher, upload: PartWriter) -> str:
+    if not fs.capabilities.copies_in_store:
         return ""
-    return upload.version or transaction.fs.stat(upload.url).version or ""
+    return upload.version or fs.stat(upload.url).version or ""
 
 
-def _write(transaction: Transaction, parts: list[_Part], upload: PartWriter) -> AttachedFile:
+def _write(
+    fs: Dispatcher, parts: list[_Part], upload: PartWriter, advance: Callable[[int], object]
+) -> AttachedFile:
     """Hashes are taken from the copy that is written, so they hold even if an array changes."""
-    data, digests = DataFiles(lambda _: upload, Layout(None)), {}
+    data = DataFiles(lambda _: upload, Layout(None))
+    digests = {part.key: reuse.new_hash() for part in parts if not part.has_changed}
+
+    def on_copy(key: bytes, copied: memoryview) -> None:
+        parallel.pause(0)  # This is where Ctrl-C, or another file's failure, stops the thread.
+        if key in digests:
+            digests[key].update(copied)
+        advance(len(copied))
+
     with upload:
         for part in parts:
-            digest, shape = reuse.new_hash(), partial(tuple, part.box.shape)
-            data.add_numbers(part.key, part.dtype, part.numbers(), shape, part.size, digest.update)
-            digests[part.key] = digest.digest()
-    version = _version_of(transaction, upload)
+            shape, observe = partial(tuple, part.box.shape), partial(on_copy, part.key)
+            data.add_numbers(part.key, part.dtype, part.numbers(), shape, part.size, observe)
+    version = _version_of(fs, upload)
     for key in digests.keys() & data.entries.extras.keys():
-        added = messages.new("EntryExtras", digest=digests[key], file_version=version)
+        added = messages.new("EntryExtras", digest=digests[key].digest(), file_version=version)
         data.entries.extras[key] += added.SerializeToString()
     return AttachedFile(upload.url, data.entries)
 

@@ -18,6 +18,7 @@ from tffs.checkpoint.objects import tree
 from tffs.checkpoint.writing.commit import MAX_SHARDS, SHARD_IDS, Transaction
 from tffs.checkpoint.writing.destinations import bundle_prefix
 from tffs.checkpoint.writing.incremental import Increment, Place
+from tffs.checkpoint.writing.reuse import read_base
 from tffs.checkpoint.writing.writer import BaseWriter
 from tffs.vfs.parts import PartWriter
 
@@ -159,7 +160,8 @@ class RankWriter(BaseWriter):
         if (base := self._save._base) is None:
             return values
         share = self._rank, self._save.ranks
-        increment = Increment(self._transaction, base, values, None, advance, *share)
+        earlier = read_base(base, self._transaction.prefix)
+        increment = Increment(self._transaction, earlier, values, None, advance, *share)
         self._attach(increment, self._new_file)
         return {place: value for place, value in values.items() if place not in increment.taken}
 

@@ -7,7 +7,8 @@ index recorded when the file was uploaded.
 
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import xxhash
@@ -23,11 +24,14 @@ from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.checkpoint.writing.commit import Transaction
 from tffs.ops import Access, FileStatistics
 from tffs.registry import filesystem_for
-from tffs.runtime import memory
+from tffs.runtime import parallel
+from tffs.runtime.mapping import fetch_pages
 from tffs.vfs import removal, transfer
 from tffs.vfs.dispatch import Dispatcher
+from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.parts import PartWriter
 
+HASH_STEP = 32 << 20
 _READ_SIZE = 1 << 20  # It is still in the CPU's cache when it is hashed.
 _log = logging.getLogger("tffs")
 
@@ -62,6 +66,15 @@ class BaseFile(NamedTuple):
 class Base(NamedTuple):
     payloads: dict[bytes, Payload]
     files: list[BaseFile]
+
+
+def begin_on(path: str, prefix: str, begin: Callable[[], Transaction]) -> tuple[Transaction, Base]:
+    """Begins a save to `prefix`, and reads its base meanwhile if that takes a round trip."""
+    if not filesystem_for(prefix).capabilities.remote:
+        return begin(), read_base(path, prefix)
+    with parallel.Pipeline[Base](1) as reading:
+        reading.submit(partial(read_base, path, prefix))
+        return begin(), reading.take()
 
 
 def read_base(path: str, prefix: str) -> Base:
@@ -132,13 +145,7 @@ def copy(fs: Dispatcher, file: BaseFile, upload: PartWriter) -> bool:
     return False
 
 
-def link(
-    transaction: Transaction,
-    file: BaseFile,
-    ids: range,
-    access: Access | None,
-    scratch: memory.Scratch,
-) -> str | None:
+def link(transaction: Transaction, file: BaseFile, ids: range, access: Access | None) -> str | None:
     """Returns the file's new name, or None. Both names share `access`, so it must have that."""
     fs = transaction.fs
     try:
@@ -151,21 +158,36 @@ def link(
         _log.info("Not reusing %s: %s", uri.redact(file.url), error.cause)
         return None
     with contextlib.suppress(errors.TffsError):  # The first name may have a new file by now.
-        if fs.get_access(url) == access and _is_sound(fs, url, file, scratch):
+        if fs.get_access(url) == access and _is_sound(fs, url, file):
             return url
     _log.warning("Not reusing %s: it is damaged, or was just replaced", uri.redact(file.url))
     removal.delete_quietly(fs, [url], "it failed its check")
     return None
 
 
-def _is_sound(fs: Dispatcher, url: str, file: BaseFile, scratch: memory.Scratch) -> bool:
+def _is_sound(fs: Dispatcher, url: str, file: BaseFile) -> bool:
     with fs.open_file(url) as opened:
         if opened.size != file.size:
             return False
+        mapped = None
+        with contextlib.suppress(errors.UnimplementedError):
+            mapped = fs.map_open_file(opened) if fs.supports("map_open_file") else None
         for offset, payload in file.payloads.items():
-            digest, end = new_hash(), offset + payload.entry.size
-            for at in range(offset, end, _READ_SIZE):
-                digest.update(opened.read_exactly(at, scratch.take(min(_READ_SIZE, end - at))))
+            digest = new_hash()
+            for data in _contents(opened, mapped, offset, offset + payload.entry.size):
+                digest.update(data)
             if digest.digest() != payload.digest:
                 return False
     return True
+
+
+def _contents(
+    file: RandomAccessFile, mapped: memoryview | None, start: int, stop: int
+) -> Iterator[memoryview]:
+    """Yields a range of a file from its map, which spares a copy, and reads what that lacks."""
+    while mapped and (view := mapped[start : min(start + HASH_STEP, stop)]) and fetch_pages(view):
+        yield view
+        start += len(view)
+    buffer = memoryview(bytearray(min(_READ_SIZE, stop - start)))
+    for at in range(start, stop, _READ_SIZE):
+        yield file.read_exactly(at, buffer[: stop - at])

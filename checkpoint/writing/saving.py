@@ -5,6 +5,7 @@ import math
 import time
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tensors.frameworks import is_dask_array_type
 from tffs.checkpoint.tensors.ties import Tie
 from tffs.checkpoint.tensors.values import Chunked, ChunkStream, as_tensor, stated_numbers
-from tffs.checkpoint.writing import dask_arrays
+from tffs.checkpoint.writing import dask_arrays, reuse
 from tffs.checkpoint.writing.attachments import Attachment
 from tffs.checkpoint.writing.commit import Transaction, is_staging
 from tffs.checkpoint.writing.destinations import FileDestination, bundle_prefix
@@ -138,8 +139,9 @@ def _save_increment(
         for name, value in given.items()
         if getattr(value, "nbytes", LARGE_SIZE) >= LARGE_SIZE and not isinstance(tensors[name], Tie)
     }
-    transaction = begin() if begin else Transaction.begin(bundle_prefix(prefix))
-    increment = Increment(transaction, earlier, values, limit, meter.advance)
+    begin = begin or partial(Transaction.begin, bundle_prefix(prefix))
+    transaction, old = reuse.begin_on(earlier, paths.absolute(prefix), begin)
+    increment = Increment(transaction, old, values, limit, meter.advance)
     if taken := {place.name for place in increment.taken}:
         tensors = {name: value for name, value in tensors.items() if name not in taken}
     save_bundle(prefix, tensors, metadata, limit, lambda: transaction, increment)

@@ -11,6 +11,7 @@ from tffs import errors
 
 # A map that may be written would otherwise count in full against the system's commit limit.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_MADV_POPULATE_READ = 22  # Linux 5.14 and later.
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -36,3 +37,15 @@ def map_privately(descriptor: int, size: int) -> memoryview:
     memory = (ctypes.c_ubyte * (1 << size.bit_length())).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False  # Read until the very end.
     return memoryview(memory).cast("B")[:size]
+
+
+def fetch_pages(view: memoryview) -> bool:
+    """Brings part of a map into memory, and returns whether all of it could be read.
+
+    Touching a page that the disk cannot give would kill the process instead.
+    """
+    if sys.platform != "linux":
+        return False
+    address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
+    before = address % mmap.PAGESIZE
+    return not _libc.madvise(address - before, before + len(view), _MADV_POPULATE_READ)

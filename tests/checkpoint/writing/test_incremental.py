@@ -2,6 +2,7 @@
 
 import os
 import stat
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ from tests.support.servers.proxy import error_reply
 from tffs import checkpoint, errors
 from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.writing import incremental, reuse
+from tffs.vfs.dispatch import Dispatcher
 
 
 def model(layers=6, size=3 << 20):
@@ -162,6 +164,48 @@ def test_a_damaged_file_is_not_reused(first, tmp_path, harm):
     prefix = checkpoint.save(tmp_path / "new" / "b", tensors, base=base)
     assert_holds(prefix, tensors)
     assert len(data) < own_bytes(prefix) < 2 * len(data)
+
+
+def test_a_mapped_file_that_cannot_be_read_costs_only_time(first, tmp_path):
+    """Past a file's end, as at a bad sector, touching its map would kill the process."""
+    (base, tensors), map_file = first, Dispatcher.map_open_file
+
+    def map_then_cut(fs, file):
+        mapped = map_file(fs, file)
+        os.truncate(file.url, 1 << 20)
+        return mapped
+
+    with mock.patch.object(Dispatcher, "map_open_file", map_then_cut):
+        prefix = checkpoint.save(tmp_path / "b", tensors, base=base)
+    assert_holds(prefix, tensors)
+    assert own_bytes(prefix) > 0.98 * size_of(tensors)
+
+
+def test_what_changed_is_sent_while_the_store_copies(s3_url, s3_proxy):
+    tensors, is_sent, overlaps = model(3), threading.Event(), []
+    base = checkpoint.save(f"{s3_url}/a", tensors, base=f"{s3_url}/a")
+
+    def hold_copies(request):
+        if "x-amz-copy-source" in request.headers:
+            overlaps.append(is_sent.wait(10))
+        elif request.method == "PUT" and ".data-" in request.path:
+            is_sent.set()
+
+    s3_proxy.fault_for = hold_copies
+    tensors["0/kernel"] += 1
+    assert_holds(checkpoint.save(f"{s3_url}/b", tensors, base=base), tensors)
+    assert overlaps == [True, True]
+
+
+def test_the_requests_that_a_run_adds_when_nothing_can_be_reused(s3_url, s3_proxy):
+    def count(incremental):
+        manager = checkpoint.CheckpointManager(f"{s3_url}/{incremental}", incremental=incremental)
+        for step in range(3):
+            s3_proxy.requests.clear()
+            manager.save(step, {"w": np.full(1 << 14, step)})
+        return len(s3_proxy.requests)
+
+    assert count(True) <= count(False) + 4
 
 
 @pytest.mark.parametrize("harm", ["replace", "delete"])
