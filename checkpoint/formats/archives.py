@@ -34,7 +34,6 @@ MAX_MEMBERS = 1_000_000
 MAX_NAME_SIZE = 4096
 
 _STEP = 32 << 20
-_HEADERS_STEP = 16 << 10
 _MAX_LINKS = 8
 _MALFORMED = (
     *(*zips.MALFORMED, tarfile.TarError, gzip.BadGzipFile, zlib.error),
@@ -150,7 +149,7 @@ class _Archive:
         return self._zip_places[name]
 
     def _verified(self, directory: zips.Directory, name: str) -> _Place:
-        [member] = directory.members(self._file, {name})
+        [member] = directory.members({name})
         read = member.reader(self._file)
         parts = member.parts(read, _STEP) if self._is_remote else member.parts(read)
         try:
@@ -163,7 +162,7 @@ class _Archive:
         return _Place(self._file, member.offset)
 
     def _add_tar(self, file: RandomAccessFile) -> None:
-        window, links = Window(file, ahead=_HEADERS_STEP), {}
+        window, links = Window(file), {}
         if file is not self._file and registry.by_magic(identify.head_of(file)) is not registry.TAR:
             name = posixpath.splitext(uri.split(self.root)[1])[0]  # One compressed file.
             self._add(name, _Member(file.size, partial(_Place, file, 0)))

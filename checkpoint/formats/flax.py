@@ -2,7 +2,7 @@
 
 from tffs.checkpoint.formats import identify, msgpack_tree
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.nested import NestedCheckpoint
+from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree
 
 
 def open_source(source: Source, verify: bool) -> "FlaxCheckpoint":
@@ -17,4 +17,4 @@ class FlaxCheckpoint(NestedCheckpoint):
         self.url = url
         file = self.open_files.get(url)
         with identify.parsing(file, self.format, "Flax file", msgpack_tree.MALFORMED):
-            super().__init__(msgpack_tree.read_tree(file), {})
+            super().__init__(PlainTree(msgpack_tree.read_tree(file)), {})

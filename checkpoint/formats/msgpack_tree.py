@@ -15,11 +15,11 @@ from typing import Any
 from tffs import errors
 from tffs.checkpoint.formats.flat import unreadable
 from tffs.checkpoint.formats.nested import Stored, check_limits, checked_shape, numeric_dtype
-from tffs.checkpoint.formats.skimming import Skimmer
 from tffs.checkpoint.formats.store import Extent
+from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors import boxes
 from tffs.checkpoint.tensors.boxes import Box
-from tffs.checkpoint.tensors.dtypes import Shape
+from tffs.checkpoint.tensors.dtypes import DType, Shape
 from tffs.vfs.files import RandomAccessFile
 
 MAX_PLAIN_SIZE = 64 << 20
@@ -28,6 +28,8 @@ MALFORMED = ValueError, TypeError, KeyError
 """What `read_tree` raises for a file that is not such a tree."""
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
+_AHEAD = 256  # Enough for most keys and the header of their array.
+_MAX_KEPT_HEADERS = 1000
 _CHUNKED = "__msgpack_chunked_array__"
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _SIZED_TAGS = {
@@ -58,7 +60,10 @@ class _Parser:
     def __init__(self, file: RandomAccessFile) -> None:
         self.position = 0
         self._url = file.url
-        self._read = Skimmer(file).read
+        self._window = Window(file)
+        self._ahead, self._ahead_at = b"", 0
+        self._array_headers: dict[int, tuple[bytes, DType, Box, int]] = {}
+        """By an extension's size: the last such array's header, and what that says."""
         self._entries = self._plain_size = 0
 
     def value(self, depth: int) -> Any:
@@ -68,14 +73,16 @@ class _Parser:
         if kind in ("text", "bytes"):
             self._plain_size += number
             if self._plain_size > MAX_PLAIN_SIZE:
-                self._read(self.position + number, 0)  # A length past the end is damage.
+                self._window.check_reaches(
+                    self.position + number
+                )  # A length past the end is damage.
                 cause = f"its strings exceed the limit of {MAX_PLAIN_SIZE >> 20} MiB"
                 raise errors.ResourceExhaustedError(cause)
-            data = bytes(self._take(number))
+            data = self._take(number)
             return data.decode() if kind == "text" else data
         if kind == "extension":
             return self._extension(number, depth)
-        self._read(self.position + number, 0)
+        self._window.check_reaches(self.position + number)
         self._entries += number
         check_limits(self._entries, depth)
         if kind == "list":
@@ -85,9 +92,14 @@ class _Parser:
             raise ValueError("a map's key is repeated, or is an array")
         return _joined(members) if _CHUNKED in members else members
 
-    def _take(self, size: int) -> bytes | memoryview:
+    def _take(self, size: int) -> bytes:
+        at = self.position - self._ahead_at
+        if at + size > len(self._ahead):
+            self._window.check_reaches(self.position + size)
+            self._ahead = self._window.read_at(self.position, max(size, _AHEAD))
+            self._ahead_at, at = self.position, 0
         self.position += size
-        return self._read(self.position - size, size)
+        return self._ahead[at : at + size]
 
     def _header(self) -> tuple[str, Any]:
         """Returns the next value's kind, and its length, or the value itself if it is plain."""
@@ -109,11 +121,11 @@ class _Parser:
 
     def _extension(self, size: int, depth: int) -> Any:
         code, end = self._take(1)[0], self.position + size
-        self._read(end, 0)
+        self._window.check_reaches(end)
         check_limits(0, depth)
         value: Any
         if code in (_ARRAY, _SCALAR):
-            value = self._array(code, depth)
+            value = self._array(code, size, depth)
         elif code == _COMPLEX:
             value = complex(*self.value(depth + 1))
         elif code == _TUPLE:
@@ -125,7 +137,21 @@ class _Parser:
             raise ValueError(f"the value that ends at byte {end:,} has the wrong length")
         return value
 
-    def _array(self, code: int, depth: int) -> Stored:
+    def _array(self, code: int, extension_size: int, depth: int) -> Stored:
+        """A model's layers tend to be alike, so a header that was seen is not parsed again."""
+        start, known = self.position, self._array_headers.get(extension_size)
+        if known and self._ahead.startswith(known[0], start - self._ahead_at):
+            header, dtype, box, size = known
+            self.position += len(header)
+        else:
+            dtype, box, size = self._array_header(depth)
+            if self.position - start < _AHEAD and len(self._array_headers) < _MAX_KEPT_HEADERS:
+                header = self._window.read_at(start, self.position - start)
+                self._array_headers[extension_size] = header, dtype, box, size
+        kind = "numpy.scalar" if code == _SCALAR else ""
+        return Stored(dtype, box.shape, [(box, self._skip(size))], kind, size)
+
+    def _array_header(self, depth: int) -> tuple[DType, Box, int]:
         if self._header() != ("list", 3):
             raise ValueError("an array's header is malformed")
         shape, name = checked_shape(self.value(depth + 1)), self.value(depth + 1)
@@ -135,8 +161,7 @@ class _Parser:
         dtype = numeric_dtype(name)
         if dtype.is_readable and math.prod(shape) * dtype.size != size:
             raise ValueError(f"{size:,} bytes do not match {dtype.name} {list(shape)}")
-        parts = [(boxes.whole(shape), self._skip(size))]
-        return Stored(dtype, shape, parts, "numpy.scalar" if code == _SCALAR else "", size)
+        return dtype, boxes.whole(shape), size
 
     def _skip(self, size: int) -> Extent:
         self.position += size

@@ -21,6 +21,7 @@ from tffs.checkpoint.formats.store import (
 )
 from tffs.checkpoint.objects.keys import Path
 from tffs.checkpoint.objects.nodes import PathBudget
+from tffs.checkpoint.objects.placeholder import Placeholder
 from tffs.checkpoint.objects.python_types import rebuild_leaf
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.boxes import Box
@@ -30,17 +31,21 @@ MAX_DEPTH = 100
 MAX_ENTRIES = 1_000_000
 """Of containers and leaves together."""
 
+ROOT_NAME = "value"
+"""The tensor's name if the tree is one leaf."""
+
 _NUMERIC_DTYPES = {one.name: one for one in (*dtypes.ALL, dtypes.E8M0) if one.size}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Stored:
     """A leaf whose values stay in storage until they are read."""
 
     dtype: DType
     shape: Shape
     parts: Sequence[tuple[Box, Any]]
-    """Each box's location: an `Extent`, its values, or a function that fills a `Request`."""
+    """Each box's location: an `Extent`, its values, or a function that fills a `Request`.
+    A format that overrides `locate` may have others."""
     python_type: str = ""
     """What the tree holds, as `objects.python_types` names it. By default, an array."""
     stored_size: int = 0
@@ -66,25 +71,87 @@ def check_limits(entries: int, depth: int = 0) -> None:
         raise errors.ResourceExhaustedError(f"it exceeds the limit of {MAX_ENTRIES:,} entries")
 
 
-class NestedCheckpoint(OpenCheckpoint):
-    """Shows each leaf of a tree as a tensor, named by its path.
+@dataclass(slots=True, eq=False)
+class Slot:
+    """Where a tree has a tensor."""
 
-    The containers are dicts, lists and tuples. A leaf is a `Stored`, None, which is no tensor, or a
-    Python number, `str` or `bytes`. If two paths are spelled alike, the later gets `#2`.
+    name: str
+
+
+class NamedTree:
+    """A tree whose tensors have been taken out and named. A subclass's walk sets `root`."""
+
+    root: Any
+    """A copy of the tree, with a `Slot` in the place of each tensor."""
+
+    def __init__(self) -> None:
+        self.leaves: dict[str, Stored] = {}
+        self._spellings: dict[str, int] = {}
+
+    def add(self, name: str, leaf: Stored) -> Slot:
+        name = self.unused(name, self.leaves)
+        self.leaves[name] = leaf
+        return Slot(name)
+
+    def unused(self, name: str, taken: Mapping[Any, Any]) -> str:
+        """Of paths that are spelled alike, as the key `a/b` and the keys `a` and `b` are, the
+        later gets `#2`."""
+        unused = name
+        while unused in taken:
+            count = self._spellings[name] = self._spellings.get(name, 1) + 1
+            unused = f"{name}#{count}"
+        return unused
+
+    def nest(self, tensors: Mapping[str, Any]) -> Any:
+        """Returns a new tree, with these values for its tensors."""
+
+        def fill(node: Any) -> Any:
+            if isinstance(node, Slot):
+                return rebuild_leaf(self.leaves[node.name].python_type, tensors[node.name])
+            if isinstance(node, Placeholder):
+                return Placeholder(node.name, fill(node.contents))
+            if isinstance(node, dict):
+                return {key: fill(child) for key, child in node.items()}
+            return type(node)(map(fill, node)) if type(node) in (list, tuple, set) else node
+
+        return fill(self.root)
+
+
+class PlainTree(NamedTree):
+    """Takes each leaf of dicts, lists and tuples for a tensor, named by its path.
+
+    A leaf is a `Stored`, None, which is no tensor, or a Python number, `str` or `bytes`.
     """
 
-    separator = "/"
-    root_name = "value"
-    """The tensor's name if the tree is one leaf."""
-
-    def __init__(self, tree: Any, metadata: Mapping[str, Any]) -> None:
-        self._metadata = metadata
-        self._leaves: dict[str, Stored] = {}
-        self._spellings: dict[str, int] = {}
+    def __init__(self, tree: Any) -> None:
+        super().__init__()
         self._entries = 0
         self._budget = PathBudget(errors.ResourceExhaustedError, "that is the limit")
-        self._layout = self._name_leaves(tree, (), 0)
-        self.names = sorted_names(self._leaves)
+        self.root = self._walk(tree, (), 0)
+
+    def _walk(self, node: Any, path: Path, size: int) -> Any:
+        self._entries += 1
+        check_limits(self._entries, len(path))
+        if node is None:
+            return None
+        if not isinstance(node, (dict, list, tuple)):
+            leaf = node if isinstance(node, Stored) else _as_scalar(node)
+            return self.add("/".join(path) if path else ROOT_NAME, leaf)
+        children = {
+            key: self._walk(child, *self._budget.extend(path, size, str(key)))
+            for key, child in (node.items() if isinstance(node, dict) else enumerate(node))
+        }
+        return children if isinstance(node, dict) else type(node)(children.values())
+
+
+class NestedCheckpoint(OpenCheckpoint):
+    """Shows the leaves of a tree as tensors."""
+
+    def __init__(self, tree: NamedTree, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self._tree = tree
+        self._leaves = tree.leaves
+        self.names = sorted_names(tree.leaves)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -99,16 +166,25 @@ class NestedCheckpoint(OpenCheckpoint):
         slice_count = len(leaf.parts) if len(leaf.parts) > 1 else 0
         return TensorInfo(name, leaf.dtype, leaf.shape, nbytes, slice_count)
 
+    def locate(self, name: str) -> Sequence[tuple[Box, Any]]:
+        """Returns a tensor's parts, for a format that finds them only once they are read."""
+        return self._leaves[name].parts
+
     def pieces(self, name: str) -> list[Piece]:
-        leaf = self._leaves[name]
-        return [Piece(name, leaf.dtype, box, location) for box, location in leaf.parts]
+        dtype = self._leaves[name].dtype
+        return [Piece(name, dtype, box, location) for box, location in self.locate(name)]
 
     def columns(self, names: Sequence[str], max_size: int) -> Columns | None:
-        def location(leaf: Stored) -> Any:
-            is_whole = len(leaf.parts) == 1 and leaf.parts[0][0].shape == leaf.shape
-            return leaf.parts[0][1] if is_whole else None
+        def located(name: str) -> tuple[TensorInfo, Any]:
+            info = self.info(name)
+            try:
+                parts = self.locate(name) if info.nbytes <= max_size else ()
+            except (errors.DataLossError, errors.UnimplementedError):
+                parts = ()  # The planned read reports it.
+            is_whole = len(parts) == 1 and parts[0][0].shape == info.shape
+            return info, parts[0][1] if is_whole else None
 
-        return columns_of(((self.info(n), location(self._leaves[n])) for n in names), max_size)
+        return columns_of(map(located, names), max_size)
 
     def fill(self, requests: Sequence[Request], report: Report) -> None:
         for request in requests:
@@ -119,36 +195,7 @@ class NestedCheckpoint(OpenCheckpoint):
                 report(fault.at(self.url, request.piece.name))
 
     def nest(self, tensors: Mapping[str, Any]) -> Any:
-        def build(node: Any) -> Any:
-            if isinstance(node, str):
-                return rebuild_leaf(self._leaves[node].python_type, tensors[node])
-            if isinstance(node, dict):
-                return {key: build(child) for key, child in node.items()}
-            return node and type(node)(map(build, node))
-
-        return build(self._layout)
-
-    def _name_leaves(self, node: Any, path: Path, size: int) -> Any:
-        """Returns a copy of the tree with each tensor's name in its place."""
-        self._entries += 1
-        check_limits(self._entries, len(path))
-
-        def named(key: object, child: Any) -> Any:
-            return self._name_leaves(child, *self._budget.extend(path, size, str(key)))
-
-        if node is None:
-            return None
-        if isinstance(node, dict):
-            return {key: named(key, child) for key, child in node.items()}
-        if isinstance(node, list | tuple):
-            children = [named(key, child) for key, child in enumerate(node)]
-            return children if isinstance(node, list) else tuple(children)
-        name = spelling = self.separator.join(path) if path else self.root_name
-        while name in self._leaves:
-            count = self._spellings[spelling] = self._spellings.get(spelling, 1) + 1
-            name = f"{spelling}#{count}"
-        self._leaves[name] = node if isinstance(node, Stored) else _as_scalar(node)
-        return name
+        return self._tree.nest(tensors)
 
 
 def _as_scalar(value: bool | int | float | complex | str | bytes) -> Stored:

@@ -31,6 +31,7 @@ from tffs.checkpoint.formats.store import (
     bytes_of,
     is_possible_shape,
 )
+from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.checkpoint.tensors.values import as_tensor
@@ -68,7 +69,7 @@ class NpzCheckpoint(FlatCheckpoint):
         file = self.open_files.get(url)
         with identify.parsing(file, self.format, ".npz file", zips.MALFORMED):
             stored, note = [], None
-            for member in zips.read_members(file):
+            for member in zips.Directory(Window(file)).members():
                 if member.name != _NOTE_NAME + _MEMBER_SUFFIX:
                     stored.append(self._describe(file, member))
                 else:

@@ -25,7 +25,7 @@ MAX_END_SIZE = 22 + 0xFFFF
 MAX_DEFLATE_RATIO = 1032
 """The most that deflate can achieve. Methods that expand further are not read."""
 MALFORMED = zipfile.BadZipFile, struct.error, ValueError, NotImplementedError, OverflowError
-"""What `read_members` raises for a file that is not a sound archive."""
+"""What `Directory` raises for a file that is not a sound archive."""
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Ends in the sizes of the name and the extras after it.
 _END_RECORD = struct.Struct("<10xH")  # Ends in the number of members.
@@ -115,6 +115,7 @@ class Directory:
 
     def __init__(self, window: Window, tail_size: int = MAX_END_SIZE) -> None:
         self._window = window
+        self.file = window.file
         tail = window.keep(max(0, window.size - tail_size), tail_size)
         stream: Any = window
         with zipfile.ZipFile(stream) as archive:
@@ -131,14 +132,14 @@ class Directory:
         if len(self.entries) < len(entries):
             raise ValueError("its members overlap, or share a name")
 
-    def members(self, file: RandomAccessFile, names: Container[str] | None = None) -> list[Member]:
+    def members(self, names: Container[str] | None = None) -> list[Member]:
         """Returns all members, or those named. They lie within the archive and share no bytes."""
         entries = [e for name, e in self.entries.items() if names is None or name in names]
         start, size = self._window.start, self._window.size
-        if size < file.size:  # One of many archives in a file, whose start is at hand.
+        if size < self.file.size:  # One of many archives in a file, whose start is at hand.
             headers = [self._window.read_at(e.header_offset, _peek_size(e)) for e in entries]
         else:
-            headers = _read_headers(file, entries)
+            headers = _read_headers(self.file, entries)
         members, end = [], start
         for entry, header in zip(entries, headers, strict=True):
             if start + entry.header_offset < end:
@@ -148,10 +149,6 @@ class Directory:
         if end > start + size:
             raise ValueError("it is cut short")
         return members
-
-
-def read_members(file: RandomAccessFile) -> list[Member]:
-    return Directory(Window(file)).members(file)
 
 
 def _peek_size(entry: zipfile.ZipInfo) -> int:
@@ -180,7 +177,8 @@ def _read_headers(file: RandomAccessFile, entries: list[zipfile.ZipInfo]) -> lis
 
 def _member(entry: zipfile.ZipInfo, header: bytes, archive_start: int) -> Member:
     magic, name_size, extras_size = _LOCAL_HEADER.unpack_from(header)
-    name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437")
+    is_utf8 = entry.flag_bits & _UTF8_NAME or entry.orig_filename.isascii()
+    name = entry.orig_filename.encode("utf-8" if is_utf8 else "cp437")
     if magic != b"PK\3\4" or header[_LOCAL_HEADER.size :][:name_size] != name:
         raise ValueError(f"the header of {entry.filename!r} disagrees with the list of members")
     is_compressed = entry.compress_type == zipfile.ZIP_DEFLATED

@@ -18,8 +18,7 @@ from tffs.checkpoint.formats.enclosure import Enclosure
 from tffs.checkpoint.formats.keras import hdf5, naming
 from tffs.checkpoint.formats.keras.hdf5 import Contents, Place
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.nested import NestedCheckpoint
-from tffs.checkpoint.formats.skimming import Skimmer
+from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree
 from tffs.checkpoint.formats.store import Columns, Extent, Report, Request
 from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
@@ -58,7 +57,7 @@ class KerasCheckpoint(NestedCheckpoint):
             if len(set(names.values())) < len(names):
                 names = {path: "/".join(path) for path in names}
             tree = {names[path]: stored for path, stored in contents.datasets.items()}
-            super().__init__(tree, contents.metadata)
+            super().__init__(PlainTree(tree), contents.metadata)
 
     def files(self) -> list[str]:
         return [*self._shards, self.url]
@@ -83,7 +82,7 @@ class KerasCheckpoint(NestedCheckpoint):
     def _place(self, url: str, start: int, size: int) -> Place:
         return Place(
             size,
-            lambda: Skimmer(self.open_files.get(url), start, size).read,
+            lambda: Window(self.open_files.get(url), start, size).read_exactly,
             lambda at, count: Extent(url, start + at, count),
         )
 
@@ -111,7 +110,7 @@ class KerasCheckpoint(NestedCheckpoint):
         return merged
 
     def _read_archive(self, file: RandomAccessFile) -> Contents:
-        found = zips.Directory(Window(file)).members(file, {_WEIGHTS, _CONFIG, _METADATA})
+        found = zips.Directory(Window(file)).members({_WEIGHTS, _CONFIG, _METADATA})
         members = {member.name: member for member in found}
         if _WEIGHTS not in members:
             raise errors.UnimplementedError(f"tffs reads a .keras file only if it has {_WEIGHTS}")

@@ -9,7 +9,7 @@ import zstandard
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths, step_folders
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.nested import NestedCheckpoint
+from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree
 from tffs.checkpoint.formats.orbax.chunks import Decoder
 from tffs.checkpoint.formats.orbax.stores import inside
 from tffs.checkpoint.formats.orbax.trees import METADATA, TreeReader, read_json
@@ -40,7 +40,7 @@ class OrbaxCheckpoint(NestedCheckpoint):
         self._decoder = Decoder()
         try:
             metadata: dict[str, Any] = {}
-            super().__init__(self._read(metadata), metadata)
+            super().__init__(PlainTree(self._read(metadata)), metadata)
         except (errors.DataLossError, errors.NotFoundError) as error:
             self.check_current()
             raise error.at(folder)

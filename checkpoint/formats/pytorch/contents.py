@@ -5,74 +5,56 @@ the names of `state_dict()`.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tffs.checkpoint.formats.nested import check_limits
+from tffs.checkpoint.formats.nested import ROOT_NAME, NamedTree, Stored, check_limits
 from tffs.checkpoint.formats.pytorch.tensors import Tensor, recognise
 from tffs.checkpoint.formats.pytorch.unpickler import BYTES_PER_STEP, Budget, Instance
-from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.placeholder import Placeholder
-from tffs.checkpoint.tensors.dtypes import Array
+from tffs.checkpoint.tensors import boxes, dtypes
 
-_ROOT_NAME = "value"
 _PLACEHOLDERS_KEY = "placeholders"
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"
 _STEPS_PER_VALUE = 4
 _MAX_SHOWN_BITS = 4096  # Of an integer or of bytes, in the metadata.
 
 
-class _Slot(NamedTuple):
-    """Where the tree has a tensor."""
+class Contents(NamedTree):
+    """Walks an unpickled value. The location of a leaf's one part is a `Tensor`, or its values.
 
-    name: str
-
-
-class Contents:
-    """Walks an unpickled value. A `TensorInfo` in it stands for a tensor that is kept elsewhere."""
+    A `Stored` in the value stands for a tensor that is kept elsewhere.
+    """
 
     def __init__(self, root: Any, budget: Budget) -> None:
-        self.tensors: dict[str, Tensor | TensorInfo | Array] = {}
+        super().__init__()
         self.metadata: dict[str, Any] = {}
         """Each branch without tensors, by name, as JSON holds it; and the placeholders' names."""
         self._budget = budget
         self._placeholders: set[str] = set()
         self._shown: dict[int, Instance] = {}
-        self._spellings: dict[str, int] = {}
         self._ancestors: set[int] = set()
-        self._tree = self._walk(root, "")
-        if not self.tensors:
-            self.metadata = _as_json(self._tree if type(self._tree) is dict else {"": self._tree})
+        self.root = self._walk(root, "")
+        if not self.leaves:
+            self.metadata = _as_json(self.root if type(self.root) is dict else {"": self.root})
         if self._placeholders:
-            key = self._unused(_PLACEHOLDERS_KEY, self.metadata)
+            key = self.unused(_PLACEHOLDERS_KEY, self.metadata)
             self.metadata[key] = sorted(self._placeholders)
 
-    def nest(self, arrays: Mapping[str, Any]) -> Any:
-        """Returns a new tree, with these values for its tensors."""
-
-        def fill(node: Any) -> Any:
-            if isinstance(node, _Slot):
-                return arrays[node.name]
-            if isinstance(node, Placeholder):
-                return Placeholder(node.name, fill(node.contents))
-            if isinstance(node, dict):
-                return {key: fill(child) for key, child in node.items()}
-            return type(node)(map(fill, node)) if type(node) in (list, tuple, set) else node
-
-        return fill(self._tree)
-
     def _walk(self, raw: Any, name: str) -> Any:
-        self._budget.spend(_STEPS_PER_VALUE)
-        self._budget.spend_on(name)
-        self._budget.spend_on(raw.args if isinstance(raw, Instance) else None)
+        arguments = raw.args or () if isinstance(raw, Instance) else ()
+        self._budget.spend(_STEPS_PER_VALUE + len(name) // BYTES_PER_STEP + len(arguments))
         value = recognise(raw)
-        if isinstance(value, Tensor | TensorInfo | np.ndarray):
-            name = self._unused(name or _ROOT_NAME, self.tensors)
-            self._budget.spend(value.nbytes // BYTES_PER_STEP if type(value) is np.ndarray else 0)
-            self.tensors[name] = value
-            return _Slot(name)
+        if isinstance(value, (Tensor, np.ndarray)):
+            is_array = isinstance(value, np.ndarray)
+            if is_array:
+                self._budget.spend(value.nbytes // BYTES_PER_STEP)
+            dtype = dtypes.as_dtype(value.dtype) if is_array else value.dtype
+            parts = [(boxes.whole(value.shape), value)]
+            value = Stored(dtype, value.shape, parts, "", 0 if dtype.size else value.nbytes)
+        if isinstance(value, Stored):
+            return self.add(name or ROOT_NAME, value)
         if not isinstance(value, Instance | dict | list | tuple | set | frozenset):
             self._budget.spend_on(value)
             return value
@@ -96,14 +78,14 @@ class Contents:
 
     def _walk_members(self, members: dict[Any, Any], name: str, joint: str = "/") -> dict[Any, Any]:
         node: dict[Any, Any] = {}
-        plain, before = {}, len(self.tensors)
+        plain, before = {}, len(self.leaves)
         for key, member in members.items():
-            key = self._unused(f"<{key.name}>", node) if isinstance(key, Instance) else key
-            path, count = name + joint * bool(name) + _key_text(key), len(self.tensors)
+            key = self.unused(f"<{key.name}>", node) if isinstance(key, Instance) else key
+            path, count = name + joint * bool(name) + _key_text(key), len(self.leaves)
             node[key] = self._walk(member, path)
-            if len(self.tensors) == count:
+            if len(self.leaves) == count:
                 plain[path] = node[key]
-        if len(self.tensors) > before:
+        if len(self.leaves) > before:
             self.metadata |= _as_json(plain)
         return node
 
@@ -130,14 +112,6 @@ class Contents:
     def _placeholder(self, name: str, contents: dict[Any, Any]) -> Placeholder:
         self._placeholders.add(name)
         return Placeholder(name, contents)
-
-    def _unused(self, name: str, taken: Mapping[Any, Any]) -> str:
-        """Two paths can be spelled alike, as the key `a/b` and the keys `a` and `b` are."""
-        unused = name
-        while unused in taken:
-            count = self._spellings[name] = self._spellings.get(name, 1) + 1
-            unused = f"{name}#{count}"
-        return unused
 
 
 def _key_text(key: Any) -> str:

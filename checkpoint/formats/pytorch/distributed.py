@@ -6,24 +6,22 @@ each chunk or other value. Each such range is a whole `torch.save` archive.
 """
 
 import io
-import math
-import operator
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tffs import errors
 from tffs.checkpoint.formats import identify, registry, shards
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.nested import checked_shape
-from tffs.checkpoint.formats.pytorch import tensors, unpickler
+from tffs.checkpoint.formats.nested import Stored, checked_shape
+from tffs.checkpoint.formats.pytorch import opcodes, tensors, unpickler
 from tffs.checkpoint.formats.pytorch.contents import Contents
 from tffs.checkpoint.formats.pytorch.records import Record, parsing
 from tffs.checkpoint.formats.pytorch.store import PickledCheckpoint
 from tffs.checkpoint.formats.pytorch.unpickler import Budget
-from tffs.checkpoint.formats.store import Columns, Piece, TensorInfo, read_range, replaced
+from tffs.checkpoint.formats.store import Columns, Extent, Piece, read_range, replaced
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors.boxes import Box, Selection, intersect
+from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.registry import filesystem_for
 from tffs.vfs.open_files import OpenFiles
 from tffs.vfs.stamp import current_stamp, stamp_of
@@ -51,8 +49,7 @@ class DistributedCheckpoint(PickledCheckpoint):
     def __init__(self, url: str) -> None:
         self.url = url
         self._fs = fs = filesystem_for(url)
-        self._chunks: dict[str, list[tuple[Box, _Place]]] = {}  # By flattened name.
-        self._located: dict[str, list[Piece]] = {}
+        self._located: dict[str, list[tuple[Box, Extent]]] = {}
 
         def check_metadata() -> None:
             """A later save has data files of the same names, whose checksums hold too."""
@@ -61,7 +58,7 @@ class DistributedCheckpoint(PickledCheckpoint):
 
         self._check_metadata, self.open_files = check_metadata, OpenFiles(fs, check_metadata)
         with fs.new_random_access_file(url) as file, parsing(file, self.format, _WHAT):
-            unpickler.check_size(file.size)
+            opcodes.check_size(file.size)
             content = read_range(file, 0, file.size)
             budget = Budget(unpickler.MAX_STEPS + _STEPS_PER_BYTE * file.size)
             stamp = stamp_of(file, content)
@@ -77,27 +74,29 @@ class DistributedCheckpoint(PickledCheckpoint):
         self._check_metadata()
         super().check_current()
 
-    def columns(self, names: Sequence[str], max_size: int) -> Columns:
+    def columns(self, names: Sequence[str], max_size: int) -> Columns | None:
         """Every bulk read starts here, so all of its chunks are found at once."""
-        self._locate(names)
+        self._find_chunks(names)
         return super().columns(names, max_size)
 
-    def pieces(self, name: str) -> list[Piece]:
-        if not isinstance(self._contents.tensors[name], TensorInfo):
-            return super().pieces(name)
-        if name not in self._located and (faults := self._locate([name])):
+    def locate(self, name: str) -> Sequence[tuple[Box, Any]]:
+        if not _is_chunked(self._leaves[name]):
+            return super().locate(name)
+        if name not in self._located and (faults := self._find_chunks([name])):
             raise faults[0]
         return self._located[name]
 
     def pieces_near(self, name: str, selection: Selection) -> list[Piece]:
         """Finding a chunk costs two requests, and a rank needs few of a tensor's chunks."""
-        stored, info = self._contents.tensors[name], self.info(name)
-        assert isinstance(stored, TensorInfo)
-        near = (one for one in self._chunks[stored.name] if intersect(one[0], selection))
-        return self._fs.run_requests(lambda chunk: self._piece(info, *chunk), near)
+        leaf = self._leaves[name]
+
+        def piece(chunk: tuple[Box, _Place]) -> Piece:
+            return Piece(name, leaf.dtype, chunk[0], self._extent(leaf, *chunk))
+
+        return self._fs.run_requests(piece, (c for c in leaf.parts if intersect(c[0], selection)))
 
     def _read_values(self, fields: dict[str, Any], budget: Budget) -> dict[str, Any]:
-        """Returns a `TensorInfo` for each tensor, and reads every other value."""
+        """Returns a `Stored` for each tensor, and reads every other value."""
         places = {}
         for index, stored in fields["storage_data"].items():
             if not isinstance(name := index.state["fqn"], str):
@@ -116,9 +115,8 @@ class DistributedCheckpoint(PickledCheckpoint):
                 values[name] = None
                 continue
             budget.spend_on(entry.state["chunks"])
-            info, chunks = _describe(name, entry.state)
-            values[name], self._chunks[name] = info, [(b, places[name, b.start]) for b in chunks]
-        self._fs.run_requests(read, [name for name in values if name not in self._chunks])
+            values[name] = _describe(name, entry.state, places)
+        self._fs.run_requests(read, [name for name, value in values.items() if value is None])
         return values
 
     def _place(self, fields: dict[str, Any]) -> _Place:
@@ -140,45 +138,47 @@ class DistributedCheckpoint(PickledCheckpoint):
             if other and other.name == "safetensors":
                 cause = "its chunks are in safetensors form; save it in the default form"
                 raise errors.UnimplementedError(cause)
-        return Record(file, window, budget, _END_SIZE)
+        return Record(window, budget, _END_SIZE)
 
-    def _locate(self, names: Sequence[str]) -> list[errors.TffsError]:
-        """Finds the chunks of these tensors. Returns the faults of those that it could not find."""
+    def _find_chunks(self, names: Sequence[str]) -> list[errors.TffsError]:
+        """Locates the chunks of these tensors. Returns the faults of those that it could not."""
         faults: list[errors.TffsError] = []
-        found: dict[str, list[Piece]] = {}
+        pending = (name for name in names if name not in self._located)
+        found: dict[str, list[tuple[Box, Extent]]]
+        found = {name: [] for name in pending if _is_chunked(self._leaves[name])}
 
-        def locate(info: TensorInfo, box: Box, place: _Place) -> None:
+        def find(chunk: tuple[str, Box, _Place]) -> None:
+            name, box, place = chunk
             try:
-                found[info.name].append(self._piece(info, box, place))
+                found[name].append((box, self._extent(self._leaves[name], box, place)))
             except (errors.DataLossError, errors.UnimplementedError) as fault:
-                faults.append(fault.at(place.url, info.name))
+                faults.append(fault.at(place.url, name))
             except errors.NotFoundError:
                 cause = "the data file is missing; copy every .distcp file along with .metadata"
-                faults.append(errors.DataLossError(cause, place.url, info.name))
+                faults.append(errors.DataLossError(cause, place.url, name))
 
-        tasks: list[Callable[[], None]] = []
-        for name in dict.fromkeys(names):
-            stored = self._contents.tensors[name]
-            if isinstance(stored, TensorInfo) and name not in self._located:
-                found[name], info = [], self.info(name)
-                tasks += (partial(locate, info, *chunk) for chunk in self._chunks[stored.name])
-        self._fs.run_requests(operator.call, tasks)
+        self._fs.run_requests(find, [(n, *part) for n in found for part in self._leaves[n].parts])
         failed = {fault.tensor for fault in faults}
-        self._located |= {name: pieces for name, pieces in found.items() if name not in failed}
+        self._located |= {name: parts for name, parts in found.items() if name not in failed}
         return faults
 
-    def _piece(self, info: TensorInfo, box: Box, place: _Place) -> Piece:
-        with parsing(file := self.open_files.get(place.url), self.format, _WHAT):
+    def _extent(self, leaf: Stored, box: Box, place: _Place) -> Extent:
+        with parsing(self.open_files.get(place.url), self.format, _WHAT):
             record = self._record(place, Budget(_CHUNK_STEPS))
             tensor = tensors.recognise(record.value)
-            if (tensor.shape, tensor.dtype.name) != (box.shape, info.dtype.name):
+            if (tensor.shape, tensor.dtype.name) != (box.shape, leaf.dtype.name):
                 raise ValueError("a chunk's shape or dtype disagrees with .metadata")
-            record.locate(file)
-            return Piece(info.name, info.dtype, box, record.extent(tensor, self._unpacker))
+            record.locate()
+            return record.extent(tensor, self._unpacker)
 
 
-def _describe(name: str, fields: dict[str, Any]) -> tuple[TensorInfo, list[Box]]:
-    """Returns a tensor and its chunks, apart from the empty ones of ranks that hold no part."""
+def _is_chunked(leaf: Stored) -> bool:
+    """False for a tensor within one of the other values, which are read on opening."""
+    return not leaf.parts or isinstance(leaf.parts[0][1], _Place)
+
+
+def _describe(name: str, fields: dict[str, Any], places: dict[tuple[str, Shape], _Place]) -> Stored:
+    """Returns a tensor with its chunks, apart from the empty ones of ranks that hold no part."""
     properties = fields["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     dtype, shape = tensors.dtype_named(dtype.name), checked_shape(fields["size"])
@@ -188,9 +188,8 @@ def _describe(name: str, fields: dict[str, Any]) -> tuple[TensorInfo, list[Box]]
         if box.volume:
             if any(at + n > end for at, n, end in zip(box.start, box.shape, shape, strict=True)):
                 raise ValueError(f"a chunk of {name!r} lies outside it")
-            chunks.append(box)
-    count = len(chunks) if len(chunks) > 1 else 0
-    return TensorInfo(name, dtype, shape, math.prod(shape) * dtype.size, count), chunks
+            chunks.append((box, places[name, box.start]))
+    return Stored(dtype, shape, chunks)
 
 
 def _unflatten(values: dict[str, Any], paths: Any, budget: Budget) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tffs import errors
 from tffs.checkpoint.formats import identify, zips
-from tffs.checkpoint.formats.pytorch import unpickler
+from tffs.checkpoint.formats.pytorch import opcodes, unpickler
 from tffs.checkpoint.formats.pytorch.tensors import Tensor, storage_of
 from tffs.checkpoint.formats.pytorch.unpickler import Budget
 from tffs.checkpoint.formats.store import (
@@ -34,7 +34,6 @@ from tffs.vfs.files import RandomAccessFile
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BYTE = dtypes.as_dtype("uint8")
 _COUNT_SIZE = 8
-_BUFFER_SIZE = 64 << 10
 _PICKLE_NAME = "data.pkl"
 
 
@@ -51,33 +50,29 @@ def parsing(file: RandomAccessFile, format_name: str, what: str) -> Iterator[Non
 class Record:
     """What one call of `torch.save` wrote. Making it reads the pickle, and no storage."""
 
-    def __init__(
-        self,
-        file: RandomAccessFile,
-        window: Window,
-        budget: Budget,
-        tail_size: int = zips.MAX_END_SIZE,
-    ) -> None:
-        self.url = file.url
+    def __init__(self, window: Window, budget: Budget, tail_size: int = zips.MAX_END_SIZE) -> None:
+        self.url = window.file.url
         self._sizes: dict[str, int] = {}  # Of the storages, by key.
         self._members: dict[str, zips.Member] | None = None
         self._fault = ""
         self._is_swapped = self._has_checksums = False
-        is_zip = window.read_at(0, 2) == b"PK"
-        self.value = (
-            self._read_zip(file, zips.Directory(window, tail_size), budget)
-            if is_zip
-            else self._read_legacy(window, budget)
-        )
+        if window.read_at(0, 2) == b"PK":
+            self.value = self._read_zip(zips.Directory(window, tail_size), budget)
+        else:
+            self.value = self._read_legacy(window, budget)
 
-    def locate(self, file: RandomAccessFile) -> None:
+    @property
+    def is_located(self) -> bool:
+        return self._members is not None
+
+    def locate(self) -> None:
         """Finds the storages, which in an archive costs a small read for each."""
         if self._fault:
             raise ValueError(self._fault)
         if self._members is None:
             names = {f"{self._folder}data/{key}": key for key in self._sizes}
             try:
-                found = self._find(file, names)
+                found = self._find(names)
             except zips.MALFORMED as error:
                 self._fault = str(error)  # Or verifying would search again for each tensor.
                 raise
@@ -87,8 +82,6 @@ class Record:
         """Returns where a tensor lies. `locate` comes first."""
         assert self._members is not None
         member = self._members[tensor.storage.key]
-        if tensor.offset + tensor.span > member.size:
-            raise ValueError("a tensor lies outside its storage")
         if not tensor.dtype.size:  # It can only be read as the bytes of its storage.
             tensor = Tensor(tensor.storage, _BYTE, (tensor.span,), 0, (1,), tensor.span)
         if member.is_compressed or tensor.is_conjugated or tensor.is_negated:
@@ -97,27 +90,29 @@ class Record:
             return Extent(self.url, member.offset, member.stored_size, decode=decode)
         # A checksum covers a whole storage, so the extent of a view must too.
         start, size = (0, member.size) if self._has_checksums else (tensor.offset, tensor.span)
-        dense = zip(tensor.shape, boxes.c_strides(tensor.shape, tensor.dtype.size), strict=True)
-        is_plain = size == tensor.span and tensor.strides == tuple(s * (n > 1) for n, s in dense)
+        is_plain = size == tensor.span and tensor.is_dense
         return Extent(
-            *(self.url, member.offset + start, size),
-            checksum=member.checksum,
+            self.url,
+            member.offset + start,
+            size,
+            member.checksum,
             is_swapped=self._is_swapped and tensor.dtype.size > 1,
             view=None if is_plain else View(tensor.offset - start, tensor.strides),
         )
 
-    def _find(self, file: RandomAccessFile, names: Container[str]) -> list[zips.Member]:
-        found = self._directory.members(file, names)
+    def _find(self, names: Container[str]) -> list[zips.Member]:
+        found = self._directory.members(names)
         return found if self._has_checksums else [m._replace(checksum=NO_CHECKSUM) for m in found]
 
     def _remember(self, persistent_id: Any) -> Any:
         if persistent_id[0] == "module":  # Before 1.6, a module's class came with its source.
             return persistent_id[1]
         storage = storage_of(self, persistent_id)
-        self._sizes.setdefault(storage.key, storage.nbytes)
+        if self._sizes.setdefault(storage.key, storage.nbytes) < storage.nbytes:
+            raise ValueError(f"its storage {storage.key!r} has two sizes")
         return storage
 
-    def _read_zip(self, file: RandomAccessFile, directory: zips.Directory, budget: Budget) -> Any:
+    def _read_zip(self, directory: zips.Directory, budget: Budget) -> Any:
         entries = directory.entries
         pickles = [name for name in entries if name.partition("/")[2] == _PICKLE_NAME]
         if len(pickles) != 1:
@@ -126,9 +121,9 @@ class Record:
         # `torch.serialization.set_crc32_options(False)` leaves every checksum at 0.
         self._has_checksums = any(entry.CRC for entry in entries.values())
         content = {}
-        for member in self._find(file, {pickles[0], self._folder + "byteorder"}):
-            unpickler.check_size(member.size)
-            content[member.name] = b"".join(member.parts(member.reader(file)))
+        for member in self._find({pickles[0], self._folder + "byteorder"}):
+            opcodes.check_size(member.size)
+            content[member.name] = b"".join(member.parts(member.reader(directory.file)))
         self._is_swapped = content.get(self._folder + "byteorder") == b"big"
         value = unpickler.loads(io.BytesIO(content[pickles[0]]), budget, self._remember)
         for key, size in self._sizes.items():
@@ -138,7 +133,7 @@ class Record:
         return value
 
     def _read_legacy(self, window: Window, budget: Budget) -> Any:
-        stream = io.BufferedReader(window, _BUFFER_SIZE)
+        stream: Any = window
         load = partial(unpickler.loads, stream, budget, self._remember)
         if load() != _LEGACY_MAGIC:
             raise ValueError("it lacks the magic number")

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from tffs.checkpoint.formats.flat import unreadable
 from tffs.checkpoint.formats.nested import checked_shape
 from tffs.checkpoint.formats.pytorch.unpickler import Instance
 from tffs.checkpoint.formats.store import MAX_ARRAY_RANK
-from tffs.checkpoint.tensors import dtypes
+from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import DType, Shape
 
 _STORAGE_DTYPES = {
@@ -52,6 +53,8 @@ class Tensor(NamedTuple):
     """In bytes, as `offset` is."""
     span: int
     """The bytes from its first element to the end of its last."""
+    is_dense: bool = True
+    """Whether its elements follow one another, in C order."""
     is_conjugated: bool = False
     is_negated: bool = False
     """PyTorch saves these two as flags, beside the unchanged numbers."""
@@ -64,12 +67,19 @@ class Tensor(NamedTuple):
 def storage_of(record: Any, persistent_id: Any) -> Storage:
     """Takes `("storage", class, key, device, count)`, which before 1.6 ends in a view or None."""
     kind, storage_class, key, _device, count, *view = persistent_id
-    name = _STORAGE_DTYPES.get(storage_class.name.rpartition(".")[2].removesuffix("Storage"))
-    if kind != "storage" or name is None or not isinstance(key, str):
-        raise ValueError(f"it has a storage of the unknown kind {storage_class.name!r}")
-    dtype = dtype_named(f"torch.{name}")
+    if kind != "storage" or not isinstance(key, str):
+        raise ValueError("a persistent id is not a storage's")
+    dtype = _storage_dtype(storage_class.name)
     count, start = sizes((count, view[0][1] if view and view[0] else 0))
     return Storage(record, key, dtype, count * (dtype.size or 1), start * dtype.size)
+
+
+@lru_cache
+def _storage_dtype(class_name: str) -> DType:
+    name = _STORAGE_DTYPES.get(class_name.rpartition(".")[2].removesuffix("Storage"))
+    if name is None:
+        raise ValueError(f"it has a storage of the unknown kind {class_name!r}")
+    return dtype_named(f"torch.{name}")
 
 
 def dtype_named(name: str) -> DType:
@@ -78,8 +88,11 @@ def dtype_named(name: str) -> DType:
 
 def sizes(numbers: Any) -> Shape:
     """Returns a checked shape, strides or offsets."""
-    if len(numbers) > MAX_ARRAY_RANK or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
-        raise ValueError("a tensor's shape or layout is malformed")
+    if len(numbers) > MAX_ARRAY_RANK:
+        raise ValueError("a tensor has too many axes")
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise ValueError("a tensor's shape or layout is malformed")
     return tuple(numbers)
 
 
@@ -91,7 +104,7 @@ def recognise(value: Any) -> Any:
     for _ in range(_MAX_WRAPPERS):
         if not isinstance(found, Instance) or (args := found.args) is None:
             break
-        name = _NUMPY_MODULE.sub("numpy.", found.name)
+        name = found.name if found.name in _REBUILDERS else _NUMPY_MODULE.sub("numpy.", found.name)
         if name == "numpy._reconstruct":
             _, shape, dtype, is_fortran, data = found.state
             found = _array(data, dtype, shape, "F" if is_fortran else "C")
@@ -112,21 +125,28 @@ def _tensor(
 ) -> Tensor:
     if not isinstance(storage, Storage):
         raise ValueError("a tensor has no storage")
-    dtype, shape, flags = dtype or storage.dtype, checked_shape(shape), flags or {}
-    offset, *strides = (n * dtype.size for n in (*sizes([offset]), *sizes(strides)))
-    strides = tuple(stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
-    offset += storage.start
-    span = sum(map(mul, shape, strides)) - sum(strides) + dtype.size
+    dtype, shape, flags = dtype or storage.dtype, sizes(shape), flags or {}
+    strides, span, is_dense = _layout(shape, sizes(strides), dtype.size)
+    offset = storage.start + sizes((offset,))[0] * dtype.size
     if not dtype.size:
         offset, span = 0, storage.nbytes
     elif 0 in shape:
-        offset, span, strides = 0, 0, (0,) * len(shape)
+        offset = 0
     if offset + span > storage.nbytes:
         raise ValueError("a tensor lies outside its storage")
     is_conjugated, is_negated = bool(flags.get("conj")), bool(flags.get("neg"))
     if is_negated and dtype.name == "bool":
         raise ValueError("a tensor of booleans is negated")
-    return Tensor(storage, dtype, shape, offset, strides, span, is_conjugated, is_negated)
+    return Tensor(storage, dtype, shape, offset, strides, span, is_dense, is_conjugated, is_negated)
+
+
+@lru_cache(maxsize=256)  # A model's layers tend to be alike.
+def _layout(shape: Shape, steps: Shape, size: int) -> tuple[Shape, int, bool]:
+    """Returns `strides`, `span` and `is_dense`, given the strides in elements and their size."""
+    moves = [n > 1 and 0 not in shape for n in checked_shape(shape)]
+    strides = tuple(step * size * moving for step, moving in zip(steps, moves, strict=True))
+    span = 0 if 0 in shape else sum(map(mul, shape, strides)) - sum(strides) + size
+    return strides, span, strides == tuple(map(mul, boxes.c_strides(shape, size), moves))
 
 
 def _tensor_v2(*args: Any) -> Tensor:
@@ -157,7 +177,7 @@ def _sparse(layout: Any, parts: Any) -> dict[str, Any]:
 
 def _subclass(function: Any, _class: Any, args: Any, _state: Any) -> Any:
     """A subclass that only wraps other tensors is not recognised, so those are listed within it."""
-    return Instance(function.name, args) if type(args) is tuple else None
+    return Instance(function.budget, function.name, args) if type(args) is tuple else None
 
 
 def _parameter(data: Any, *_: Any) -> Any:

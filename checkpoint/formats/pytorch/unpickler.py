@@ -3,36 +3,29 @@
 The few names in `_BUILDERS` give built-in containers. Any other name is an inert `Instance`, and
 calling it gives another, which records its arguments and its state.
 
-This extends the standard library's unpickler in Python. The one in C sizes its memo by a number in
-the pickle, and gives no say over what is hashed or whose attributes are set.
+The standard library's unpickler runs the pickle, once `opcodes` has screened it.
 """
 
 import io
 import pickle
-import struct
-from collections.abc import Callable, Iterable, Sized
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable
+from typing import IO, Any
 
 from tffs import errors
+from tffs.checkpoint.formats.pytorch import opcodes
 
-MAX_SIZE = 256 << 20
 MAX_STEPS = 8_000_000
 """Bounds time and memory. A step is an opcode, or an item that is copied; a tensor takes 70."""
 BYTES_PER_STEP = 32
 MALFORMED = (
-    *(pickle.UnpicklingError, EOFError, struct.error, ArithmeticError),
+    *(pickle.UnpicklingError, EOFError, ArithmeticError),
     *(ValueError, TypeError, LookupError, AttributeError),
 )
 """What parsing a damaged pickle raises, and using what it gave."""
 
 _MAX_KEY_ITEMS = 64
 _MAX_KEY_LENGTH = 10_000
-_STEPS_AT_ONCE = 1000
-_MAX_NAME_SIZE = 1000
 _STEPS_PER_OBJECT = 4  # A set or an `Instance` is several times the size of a list.
-_TEXT_MEMO = pickle.PUT, pickle.GET  # Only protocol 0 has these, and it cannot hold a tensor.
-_EXTENSIONS = pickle.EXT1, pickle.EXT2, pickle.EXT4  # These would bypass `find_class`.
-_BUFFERS = pickle.NEXT_BUFFER, pickle.READONLY_BUFFER
 
 
 class Budget:
@@ -49,45 +42,46 @@ class Budget:
 
     def spend_on(self, value: object) -> None:
         """Pays for one copy of a container or a string."""
-        if isinstance(value, Sized):
-            is_text = isinstance(value, str | bytes | bytearray)
-            self.spend(len(value) // BYTES_PER_STEP if is_text else len(value))
+        if isinstance(value, (str, bytes)):
+            self.spend(len(value) // BYTES_PER_STEP)
+        elif isinstance(value, (tuple, list, dict, set, frozenset)):
+            self.spend(len(value))
 
 
 class Instance:
-    """The result of a call; or if `args` is None, a class, a function or a constant."""
+    """The result of a call; or if `args` is None, a class, a function or a constant.
 
-    __slots__ = ("args", "entries", "items", "name", "state")
+    No other value that a pickle can make is callable.
+    """
 
-    def __init__(self, name: str, args: tuple[Any, ...] | None = None) -> None:
+    __slots__ = ("args", "budget", "entries", "items", "name", "state")
+
+    def __init__(self, budget: Budget, name: str, args: tuple[Any, ...] | None = None) -> None:
+        self.budget = budget
         self.name = name
         self.args = args
         self.state: Any = None
         self.entries: dict[Any, Any] = {}
         self.items: list[Any] = []
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.entries[key] = value
-
-    def append(self, item: Any) -> None:
-        self.items.append(item)
-
-    add = append
+    def __call__(self, *args: Any) -> Any:
+        name, budget = self.name, self.budget
+        budget.spend(_STEPS_PER_OBJECT + len(args))
+        if name == "copyreg._reconstructor":  # Protocol 1 makes each object through this.
+            name, args = args[0].name, () if args[2] is None else args[2:]
+        if name not in _BUILDERS:
+            return Instance(budget, name, args)
+        for arg in args:
+            budget.spend_on(arg)
+        return _BUILDERS[name](*args)
 
     def extend(self, items: Iterable[Any]) -> None:
         self.items += items
 
 
-def check_size(size: int) -> None:
-    if size > MAX_SIZE:
-        cause = f"its pickle exceeds the limit of {MAX_SIZE >> 20} MiB, or is damaged"
-        raise errors.ResourceExhaustedError(cause)
-
-
-def loads(stream: BinaryIO, budget: Budget, persistent_load: Callable[[Any], Any]) -> Any:
-    """Reads one pickle, and leaves the stream at its end."""
-    is_in_memory = isinstance(stream, io.BytesIO)
-    return _Unpickler(stream if is_in_memory else _Bounded(stream), budget, persistent_load).load()
+def loads(stream: IO[bytes], budget: Budget, load_storage: Callable[[Any], Any]) -> Any:
+    """Reads one pickle, and leaves the stream at its end. `load_storage` takes a persistent id."""
+    return _Unpickler(opcodes.screened(stream, budget.spend), budget, load_storage).load()
 
 
 def _checked_keys(keys: Iterable[Any]) -> list[Any]:
@@ -113,6 +107,8 @@ def _checked_keys(keys: Iterable[Any]) -> list[Any]:
 
 
 def _dict(pairs: Any = ()) -> dict[Any, Any]:
+    if not pairs:
+        return {}
     pairs = list(pairs.items() if isinstance(pairs, dict) else pairs)
     return dict(zip(_checked_keys(key for key, _ in pairs), (v for _, v in pairs), strict=True))
 
@@ -139,140 +135,46 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
-class _Bounded:
-    """A stream that refuses a length past the limit before anything is allocated for it."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-        self._taken = 0
-
-    def read(self, size: int) -> bytes:
-        self._taken += size
-        if self._taken > MAX_SIZE:
-            check_size(self._taken)
-        if len(data := self._stream.read(size)) < size:
-            raise EOFError("its pickle is cut short")
-        return data
-
-    def readline(self) -> bytes:
-        return self._stream.readline(_MAX_NAME_SIZE)
-
-
-class _Unpickler(pickle._Unpickler):
-    """Replaces each opcode that would call something, set an attribute or hash a key."""
-
-    pop_mark: Callable[[], list[Any]]
-
-    def __init__(self, stream: Any, budget: Budget, persistent_load: Any) -> None:
-        super().__init__(stream, encoding="utf-8", errors="surrogateescape")
-        self.budget = budget
-        self.persistent_load = persistent_load  # type: ignore[method-assign]
-        self.read, self.readline = stream.read, stream.readline
-        self.stack: list[Any] = []
-        self.metastack: list[list[Any]] = []
-        self.append = self.stack.append
-
-    def load(self) -> Any:
-        """Runs the opcodes, and counts them."""
-        read = self.read
-        while True:
-            for count in range(_STEPS_AT_ONCE):
-                if (code := read(1)) == pickle.STOP:
-                    self.budget.spend(count)
-                    return self.stack.pop()
-                _OPCODES.get(code, _Unpickler.refuse)(self)
-            self.budget.spend(_STEPS_AT_ONCE)
-
-    def refuse(self) -> None:
-        raise ValueError("its pickle breaks off, or has an unknown opcode")
-
-    def skip_frame(self) -> None:
-        """A frame's length only helps buffering."""
-        self.read(8)
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, screened: bytes, budget: Budget, load_storage: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(screened), encoding="utf-8", errors="surrogateescape")
+        self._budget = budget
+        self._load_storage = load_storage
 
     def find_class(self, module: str, name: str) -> Instance:
-        self.budget.spend(_STEPS_PER_OBJECT)
-        if len(module) + len(name) > _MAX_NAME_SIZE:
+        self._budget.spend(_STEPS_PER_OBJECT)
+        if len(module) + len(name) > opcodes.MAX_LINE_SIZE:
             raise ValueError("a name in its pickle is too long")
-        return Instance(f"{_PYTHON_2_MODULES.get(module, module)}.{name}")
+        return Instance(self._budget, f"{_PYTHON_2_MODULES.get(module, module)}.{name}")
 
-    def _instantiate(self, function: Any, args: Any) -> None:
-        if not isinstance(function, Instance) or not isinstance(args, tuple | list):
-            raise ValueError("its pickle calls what is not a name")
-        self.budget.spend(_STEPS_PER_OBJECT + len(args))
-        name, args = function.name, tuple(args)
-        if name == "copyreg._reconstructor":  # Protocol 1 makes each object through this.
-            name, args = args[0].name, () if args[2] is None else args[2:]
-        if build := _BUILDERS.get(name):
-            for arg in args:
-                self.budget.spend_on(arg)
-            self.stack.append(build(*args))
-        else:
-            self.stack.append(Instance(name, args))
-
-    def call(self) -> None:
-        args = self.stack.pop()
-        self._instantiate(self.stack.pop(), args)
-
-    def call_with_keywords(self) -> None:
-        keywords, args = self.stack.pop(), self.stack.pop()
-        self._instantiate(self.stack.pop(), (*args, keywords))
-
-    def set_state(self) -> None:
-        """Drops the attributes of a container, such as the `_metadata` of a `state_dict()`."""
-        state = self.stack.pop()
-        if isinstance(self.stack[-1], Instance):
-            self.stack[-1].state = state
-
-    def set_item(self) -> None:
-        value, key = self.stack.pop(), self.stack.pop()
-        self._update([key, value])
-
-    def set_items(self) -> None:
-        self._update(self.pop_mark())
-
-    def new_dict(self) -> None:
-        items = self.pop_mark()
-        self.stack.append({})
-        self._update(items)
-
-    def _update(self, items: list[Any]) -> None:
-        if not isinstance(target := self.stack[-1], dict | Instance):
+    def persistent_load(self, operands: Any) -> Any:
+        """Gives a storage, or carries out a guarded opcode. A pickle may spell out the latter."""
+        if type(code := operands[-1]) is not bytes:
+            return self._load_storage(operands)
+        target: Any
+        if code == pickle.BUILD:
+            target, state, _ = operands
+            if type(target) is Instance:  # A container's, such as `_metadata`, is dropped.
+                target.state = state
+            return target
+        if code == pickle.EMPTY_SET:
+            self._budget.spend(_STEPS_PER_OBJECT)
+            return set()
+        items = operands[-2]
+        self._budget.spend_on(items)
+        if code == pickle.FROZENSET:
+            return frozenset(_checked_keys(items))
+        target = {} if code == pickle.DICT else operands[0]
+        if code == pickle.NEWOBJ_EX:
+            args, keywords = items
+            if type(args) is not tuple:
+                raise ValueError("a call in its pickle is malformed")
+            return target(*args, keywords)
+        if code == pickle.ADDITEMS:
+            (target.update if type(target) is set else target.extend)(_checked_keys(items))
+            return target
+        entries = target.entries if type(target) is Instance else target
+        if type(entries) is not dict:
             raise ValueError("its pickle sets an item of what is not a mapping")
-        for key, value in zip(_checked_keys(items[::2]), items[1::2], strict=True):
-            target[key] = value
-
-    def new_set(self) -> None:
-        self.budget.spend(_STEPS_PER_OBJECT)
-        self.stack.append(set())
-
-    def add_items(self) -> None:
-        for item in _checked_keys(self.pop_mark()):
-            self.stack[-1].add(item)
-
-    def new_frozenset(self) -> None:
-        items = _checked_keys(self.pop_mark())
-        self.stack.append(frozenset(items))
-
-    def new_bytearray(self) -> None:
-        self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
-
-
-_OPCODES: dict[bytes, Callable[[Any], None]] = {
-    bytes([code]): step
-    for code, step in pickle._Unpickler.dispatch.items()
-    if bytes([code]) not in (*_TEXT_MEMO, *_EXTENSIONS, *_BUFFERS)
-} | {
-    pickle.FRAME: _Unpickler.skip_frame,
-    pickle.REDUCE: _Unpickler.call,
-    pickle.NEWOBJ: _Unpickler.call,
-    pickle.NEWOBJ_EX: _Unpickler.call_with_keywords,
-    pickle.BUILD: _Unpickler.set_state,
-    pickle.SETITEM: _Unpickler.set_item,
-    pickle.SETITEMS: _Unpickler.set_items,
-    pickle.DICT: _Unpickler.new_dict,
-    pickle.EMPTY_SET: _Unpickler.new_set,
-    pickle.ADDITEMS: _Unpickler.add_items,
-    pickle.FROZENSET: _Unpickler.new_frozenset,
-    pickle.BYTEARRAY8: _Unpickler.new_bytearray,
-}
+        entries.update(zip(_checked_keys(items[::2]), items[1::2], strict=True))
+        return target
