@@ -5,8 +5,8 @@ position in an optimizer's list, and changes when a layer is frozen. So tensors 
 this order:
 
 1. Objects pair up if the same path through the model leads to both, as when TensorFlow restores.
-2. Variables that only such lists lead to pair up by their own names. If the names say nothing
-   against it, position decides, and the result says so.
+2. Variables that only such lists lead to pair up by the names of their slots, which spell out
+   the layer. Failing that, their own names or their positions give a guess, and the result says so.
 3. An optimizer's slots pair up if their variables do.
 4. Whatever no graph describes pairs up by key, and then by readable name. Keras numbers layers
    as a process makes them, so if its files differ only in those numbers, their order decides.
@@ -37,8 +37,8 @@ _STEPS_PER_EDGE = 16
 class Pairing(NamedTuple):
     keys: dict[str, str]
     """From a key of the first checkpoint to the second's key for that tensor. It is one to one."""
-    by_position: list[str]
-    """The first checkpoint's weights for which nothing but a position in a list was known."""
+    guessed: list[str]
+    """The first checkpoint's weights that nothing shows to be of the same layer as the partner."""
     is_renumbered: bool = False
 
     def notes(self, first: Names) -> list[str]:
@@ -48,10 +48,10 @@ class Pairing(NamedTuple):
                 "Keras numbered the layers differently, so they were paired in the order of their "
                 f"numbers, such as {ours!r} with {theirs!r}"
             ]
-        if not self.by_position:
+        if not self.guessed:
             return []
         return [
-            f"{len(self.by_position)} weights, such as {first.name_of(self.by_position[0])!r}, "
+            f"{len(self.guessed)} weights, such as {first.name_of(self.guessed[0])!r}, "
             "have no path through the model, as when Keras 3 layers are kept in a list; they were "
             "paired in the order in which TensorFlow restores them"
         ]
@@ -76,7 +76,7 @@ def pair(a: Names, b: Names) -> Pairing:
     _pair_rest(keys, matcher.a.unreached_keys(), matcher.b.unreached_keys(), {}, {})
     if matcher.a.is_saved_model != matcher.b.is_saved_model:  # An export keeps only the names.
         _pair_rest(keys, a.scoped_names, b.scoped_names, a.scoped_names, b.scoped_names)
-    guessed = [key for key, (node, _) in matcher.a.parts.items() if node in matcher.by_position]
+    guessed = [key for key, (node, _) in matcher.a.parts.items() if node in matcher.guessed]
     return Pairing(keys, sorted(set(guessed).intersection(keys) - a.optimizer_keys))
 
 
@@ -228,7 +228,7 @@ class _Matcher:
 
     def __init__(self, a: _Side, b: _Side) -> None:
         self.a, self.b = a, b
-        self.by_position: set[int] = set()
+        self.guessed: set[int] = set()
         self._lists: deque[tuple[int, int, str]] = deque()
         self._optimizers: deque[tuple[int, int]] = deque()
         self._steps_left = _STEPS_PER_EDGE * sum(len(one) + 1 for one in (*a.edges, *b.edges))
@@ -269,24 +269,24 @@ class _Matcher:
     def _match_list(self, ours: int, theirs: int, name: str) -> None:
         self._spend(len(self.a.members(ours, name)) + len(self.b.members(theirs, name)))
         a, b = self.a.single_members(ours, name), self.b.single_members(theirs, name)
-        label = attrgetter("name")
+        # Different optimizers may spell their slots' names differently.
+        stems = [{_NUMBER.sub("", one.name_in_slot) for one in side} for side in (a, b)]
+        by_slots = all(one.name_in_slot for one in a + b) and bool(stems[0] & stems[1])
+        label = attrgetter("name_in_slot" if by_slots else "name")
         matched = _matched_wholly([*map(label, a)], [*map(label, b)])
-        if matched is None and all(one.name_in_slot for one in a + b):
-            label = attrgetter("name_in_slot")
-            matched = _matched_wholly([*map(label, a)], [*map(label, b)])
+        is_sure = by_slots or ours not in self.a.names.optimizers
         if matched is None and len(a) == len(b):
             # The weights that are paired already show how far the numbering has moved on.
             known = [
-                (self.a.member(node), self.b.member(partner))
+                (label(self.a.member(node)), label(self.b.member(partner)))
                 for node in self.a.members(ours, name).values()
                 for partner in self.a.partners.get(node, ())
             ]
-            if _differ_only_in_numbering(
-                [(label(one), label(other)) for one, other in zip(a, b, strict=True)],
-                [(label(one), label(other)) for one, other in known],
-            ):
+            if _differ_only_in_numbering([*zip(map(label, a), map(label, b), strict=True)], known):
                 matched = {position: position for position in range(len(a))}
-                self.by_position.update(one.node_id for one in a)
+                is_sure = by_slots and stems[0] <= {_NUMBER.sub("", one) for one, _ in known}
+        if matched and not is_sure:
+            self.guessed.update(a[one].node_id for one in matched)
         for one, other in (matched or {}).items():
             self._walk(a[one].node_id, b[other].node_id)
 

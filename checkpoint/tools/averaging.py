@@ -117,9 +117,7 @@ def _open_each_once(
     opened: dict[str, tuple[CheckpointReader, float]] = {}
     for source, weight in zip(sources, weights, strict=True):
         reader = stack.enter_context(CheckpointReader(source))
-        folder, name = uri.split(paths.absolute(reader.prefix))
-        place = uri.join(folder if uri.parse(folder)[0] else os.path.realpath(folder), name)
-        if opened.setdefault(place, (reader, weight))[0] is not reader:
+        if opened.setdefault(saving.real_place(reader), (reader, weight))[0] is not reader:
             reader.close()
             if are_weights_given:
                 cause = "it is named twice, so its weight is unclear; name each checkpoint once"
@@ -158,6 +156,7 @@ def _pair_alike(
             key == OBJECT_GRAPH_KEY or key in ours.optimizer_keys or _is_python_value(ours, key)
         ):
             raise unlike(ours.name_of(key), f"it is missing, but {other} has it")
+    saving.check_not_guessed(ours, pairing.guessed, last, reader)
     return pairing
 
 

@@ -115,7 +115,7 @@ def edit(
                         reader, _checked_average(before, key, average), ("averaged",)
                     )
             if donor:
-                taken, notes = replacing.taken(names, kept, donor, takes)
+                taken, notes = replacing.taken(reader, names, kept, donor, takes)
                 origins |= taken
                 for key in names.keys[len(before) :]:
                     before[key] = donor.info(key)._replace(name=key)

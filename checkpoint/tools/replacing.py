@@ -16,6 +16,7 @@ from tffs.checkpoint.objects.names import Names, matches_nothing
 from tffs.checkpoint.objects.pairing import pair
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
+from tffs.checkpoint.tools.saving import check_not_guessed
 from tffs.checkpoint.tools.streaming import Part, Work, parts_of_next, stream
 from tffs.checkpoint.writing.writer import Writer
 
@@ -46,7 +47,11 @@ def with_additions(names: Names, donor: CheckpointReader, patterns: Sequence[str
 
 
 def taken(
-    names: Names, kept: Collection[str], donor: CheckpointReader, patterns: Sequence[str]
+    source: CheckpointReader,
+    names: Names,
+    kept: Collection[str],
+    donor: CheckpointReader,
+    patterns: Sequence[str],
 ) -> tuple[dict[str, Origin], list[str]]:
     """Returns the donor's counterpart of each tensor that matches on either side, and notes."""
     theirs = donor.names(strict=True)
@@ -64,9 +69,9 @@ def taken(
     if weights := lacking - names.optimizer_keys - names.moving_average_keys:
         cause = "it has no such tensor to take; give a narrower pattern, or drop the tensor"
         raise errors.InvalidArgumentError(cause, donor.prefix, names.name_of(min(weights)))
-    notes = pairing._replace(by_position=[k for k in pairing.by_position if k in chosen]).notes(
-        names
-    )
+    guessed = [key for key in pairing.guessed if key in chosen]
+    check_not_guessed(names, guessed, source, donor)
+    notes = pairing._replace(guessed=guessed).notes(names)
     if lacking:
         notes.append(
             f"{uri.redact(donor.prefix)} lacks {len(lacking)} slots or averages that match, such "

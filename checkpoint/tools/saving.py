@@ -1,6 +1,7 @@
 """Saving streamed tensors in any format that tffs writes."""
 
 import contextlib
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
@@ -10,6 +11,7 @@ from tffs import errors, uri
 from tffs.checkpoint import notebook
 from tffs.checkpoint.formats import listing, paths
 from tffs.checkpoint.formats.store import TensorInfo
+from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tensors.values import Chunked
@@ -49,6 +51,36 @@ def notes_on_meta(reader: CheckpointReader) -> list[str]:
         if reader.format in ("V1", "V2") and paths.is_file(meta := listing.meta_of(reader.prefix)):
             return [f"{uri.redact(meta)}, the TF1 graph, is neither copied nor changed"]
     return []
+
+
+def check_not_guessed(
+    names: Names, guessed: Iterable[str], one: CheckpointReader, other: CheckpointReader
+) -> None:
+    """Refuses to combine weights that are paired by their place in an optimizer's list.
+
+    Freezing another layer puts other weights there. Within one run a place is an identity, since
+    TensorFlow resumes by it.
+    """
+
+    def run_of(reader: CheckpointReader) -> tuple[str, str]:
+        folder, name = uri.split(real_place(reader))
+        return folder, listing.split_name(name)[0] or name
+
+    unsure = [key for key in guessed if names.owners[key].node_id in names.stranded]
+    if unsure and run_of(one) != run_of(other):
+        raise errors.InvalidArgumentError(
+            f"nothing shows which layer has this weight in {uri.redact(other.prefix)}, as when "
+            "Keras 3 layers are kept in a list. If both trained the same layers, `tffs cp` them "
+            "into one folder as ckpt-1 and ckpt-2; the steps of one run pair by position",
+            one.prefix,
+            names.name_of(unsure[0]),
+        )
+
+
+def real_place(reader: CheckpointReader) -> str:
+    """Returns a checkpoint's prefix, the same through any link to its folder."""
+    folder, name = uri.split(paths.absolute(reader.prefix))
+    return uri.join(folder if uri.parse(folder)[0] else os.path.realpath(folder), name)
 
 
 def in_write_order(destination: Destination, infos: Iterable[TensorInfo]) -> list[TensorInfo]:

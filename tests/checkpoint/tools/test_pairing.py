@@ -73,30 +73,62 @@ def test_pairing_by_position_is_a_last_resort_and_is_reported(tf):
         optimizer.build(weights)
         tf.train.Checkpoint(optimizer=optimizer).write(prefix)
 
-    for prefix, numbers in {"a": [1, 2], "later": [3, 4], "swapped": [4, 3]}.items():
+    for prefix, numbers in {"a-1": [1, 2], "a-2": [3, 4], "a-3": [4, 3], "b": [3, 4]}.items():
         save(prefix, numbers)
-    assert "paired in the order" in run("average", "a", "later", "-o", "mean").stderr
-    assert not report("diff", "later", "swapped")["notes"]
-    assert "lacks it" in error("average", "a", "swapped", "-o", "other")
+    assert "paired in the order" in run("average", "a-1", "a-2", "-o", "mean").stderr
+    assert "paired in the order" in run("diff", "a-1", "b").stderr
+    assert "which layer" in error("average", "a-1", "b", "-o", "other")
+    assert not report("diff", "a-2", "a-3")["notes"]
+    assert "lacks it" in error("average", "a-1", "a-3", "-o", "other")
 
 
-def test_listed_layers_are_not_mixed_up_when_each_source_froze_another(tf):
+def listed_layers(tf, count, has_head, frozen, optimizer):
+    """Returns a checkpoint of a model whose layers TensorFlow finds only through the optimizer."""
+
     class Net(tf.keras.Model):
         def __init__(self):
             super().__init__()
-            self.blocks = [tf.keras.layers.Dense(3) for _ in range(2)]
-            self.head = tf.keras.layers.Dense(3)
+            self.blocks = [tf.keras.layers.Dense(3) for _ in range(count)]
+            self.head = tf.keras.layers.Dense(3) if has_head else tf.keras.layers.Identity()
 
         def call(self, x):
-            return self.head(self.blocks[1](self.blocks[0](x)))
+            for block in self.blocks:
+                x = block(x)
+            return self.head(x)
 
+    (model := Net())(INPUT)
+    model.blocks[frozen].trainable = False
+    (optimizer := tf.keras.optimizers.get(optimizer)).build(model.trainable_weights)
+    return tf.train.Checkpoint(model=model, optimizer=optimizer)
+
+
+def test_listed_layers_pair_by_their_slots_when_keras_numbers_them_on(tf):
     for prefix, frozen in {"a": 0, "alike": 0, "other": 1}.items():
-        (model := Net())(INPUT)
-        model.blocks[frozen].trainable = False
-        (optimizer := tf.keras.optimizers.Adam()).build(model.trainable_weights)
-        tf.train.Checkpoint(model=model, optimizer=optimizer).write(prefix)
+        listed_layers(tf, 2, True, frozen, "adam").write(prefix)
     run("average", "a", "alike", "-o", "mean")
     assert "lacks it" in error("average", "a", "other", "-o", "mixed")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize(("count", "has_head"), [(2, True), (2, False), (3, False)])
+def test_listed_layers_are_not_mixed_up_when_each_run_froze_another(tf, count, has_head, optimizer):
+    for prefix, frozen in {"a/ckpt-1": 0, "b/ckpt-2": -1}.items():
+        tf.keras.backend.clear_session(free_memory=False)  # As in a new process.
+        listed_layers(tf, count, has_head, frozen, optimizer).write(prefix)
+    error("average", "a/ckpt-1", "b/ckpt-2", "-o", "mixed")
+    error("edit", "a/ckpt-1", "mixed", "--take", "trainable_variables", "--from", "b/ckpt-2")
+    assert not glob.glob("mixed*")
+
+
+def test_the_steps_of_one_run_average_though_their_listed_layers_have_no_names(tf):
+    saved = listed_layers(tf, 3, True, 0, "sgd")
+    for step in (1, 3):
+        for number, weight in enumerate(saved.model.trainable_weights):
+            weight.assign(np.full(weight.shape, step * number))
+        saved.write(f"run/ckpt-{step}")
+    run("average", "run/ckpt-1", "run/ckpt-3", "-o", "mean")
+    saved.read("mean").assert_consumed()
+    assert [w.numpy().mean() for w in saved.model.trainable_weights] == [0, 2, 4, 6, 8, 10]
 
 
 def new_table(tf, kind):
