@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from tffs import errors, uri
 from tffs.checkpoint.formats import listing, paths
 from tffs.checkpoint.formats.listing import Source, split_name
+from tffs.checkpoint.formats.table import FOOTER_SIZE
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training import state_file
 from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of, step_of
@@ -17,9 +18,10 @@ from tffs.checkpoint.training.folder import Folder
 from tffs.checkpoint.training.state_file import FolderState
 from tffs.registry import filesystem_for
 from tffs.runtime import parallel
+from tffs.vfs import atomic
 
 _DELETION_SECONDS = 2
-"""How long a rollback waits for a deletion of its step that may already have been sent."""
+"""How long a rollback waits for a deletion of its step, in case the store ignores its condition."""
 _log = logging.getLogger("tffs")
 
 
@@ -46,6 +48,9 @@ def roll_back(directory: str, series: str, step: int) -> None:
         if state.stamp is None:  # In a new state file, whatever is unlisted would be preserved.
             relist(state, series, {s.name: s.time for s in members if (s.step or 0) <= step})
         call_off_deletions(folder)
+        if target.name in state.called_off and not state_file.is_locked(directory):
+            _outdate_deletions(target)
+        state.called_off.discard(target.name)
         make_latest(state, target)
         # If TensorFlow rewrites the file and drops the notes, these then count as preserved.
         state.preserve_until(max((s.time for s in members if s.name in state.set_aside), default=0))
@@ -53,7 +58,7 @@ def roll_back(directory: str, series: str, step: int) -> None:
     folder = folders.look(directory)
     if not folder.children:
         raise no_such_step(folder, series, step)
-    is_doomed = (series, step) in map(split_name, folder.state.deleting)
+    is_doomed = (series, step) in map(split_name, folder.state.deleting | folder.state.called_off)
     if is_doomed and not state_file.is_locked(directory):
         folders.update(directory, call_off_deletions)
         parallel.pause(_DELETION_SECONDS)
@@ -169,7 +174,20 @@ def make_latest(state: FolderState, saved: SavedCheckpoint) -> None:
 
 def call_off_deletions(folder: Folder) -> None:
     """Stops a concurrent prune, whose verdicts rest on the history as it was."""
-    folder.state.deleting &= folder.files.data.keys() - folder.files.indexes
+    half_deleted = folder.files.data.keys() - folder.files.indexes
+    folder.state.call_off(folder.state.deleting - half_deleted)
+
+
+def _outdate_deletions(saved: SavedCheckpoint) -> None:
+    """Gives an index a new version, so that a store refuses any deletion that is on its way.
+
+    S3's version is a hash of the content. So a zero goes before the footer, where no reader looks.
+    """
+    url, fs = saved.prefix + paths.INDEX_SUFFIX, filesystem_for(saved.prefix)
+    if fs.supports("delete_if_version") and not saved.source.v1_files:
+        index = fs.read_file(url)
+        padded = b"\0".join([index[:-FOOTER_SIZE], index[-FOOTER_SIZE:]])
+        atomic.write_if_unchanged(fs, url, padded, saved.stamp)
 
 
 def relist(state: FolderState, series: str, times: Mapping[str, float | None]) -> None:

@@ -224,7 +224,7 @@ def _record(folder: Folder, series: str, verdicts: Sequence[Verdict]) -> None:
         # One that TensorFlow saved and that stays for good becomes preserved.
         if not verdict.is_recent and (verdict.checkpoint.is_managed or not verdict.is_archived)
     )
-    state.deleting -= {name for name in folder.files.indexes if split_name(name)[0] == series}
+    state.call_off({name for name in folder.files.indexes if split_name(name)[0] == series})
     state.deleting.update(saved.name for saved, reasons in verdicts if not reasons)
     latest = state.latest
     history.relist(

@@ -20,7 +20,7 @@ from tffs.vfs.stamp import Stamp, stamp_of
 
 _ATTEMPTS = 50
 _FIRST_FIELD = b"model_checkpoint_path"
-_NOTE_NAMES = ("set_aside", "unlisted", "saving", "deleting")
+_NOTE_NAMES = ("set_aside", "unlisted", "saving", "deleting", "called_off")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class FolderState:
     stamp: Stamp | None = None
     """None if there is no state file."""
     is_ours: bool = False
-    """Whether tffs wrote the file last. TensorFlow drops the four notes below."""
+    """Whether tffs wrote the file last. TensorFlow drops the notes below."""
     set_aside: set[str] = field(default_factory=set)
     """Left behind by a rollback."""
     unlisted: set[str] = field(default_factory=set)
@@ -42,7 +42,9 @@ class FolderState:
     saving: set[str] = field(default_factory=set)
     """Being saved in several files. Without an index, those are a dead save's."""
     deleting: set[str] = field(default_factory=set)
-    """Being deleted. Removing a name from here calls its deletion off."""
+    """Being deleted."""
+    called_off: set[str] = field(default_factory=set)
+    """No longer to be deleted, but a request that was already sent may still arrive."""
 
     @property
     def latest(self) -> str | None:
@@ -55,6 +57,11 @@ class FolderState:
     def snapshot(self) -> object:
         """Returns a value that is equal to an earlier one only if nothing has changed since."""
         return [*self.times.items()], self.last_preserved, [*map(frozenset, self.notes.values())]
+
+    def call_off(self, names: set[str]) -> None:
+        """Stops the deletions of any of these checkpoints."""
+        self.called_off |= self.deleting & names
+        self.deleting -= names
 
     def put_last(self, name: str, saved_at: float | None) -> None:
         """Lists a checkpoint as the latest, and as not preserved even if the clock is behind."""

@@ -14,8 +14,8 @@ import pytest
 from tests.faults.scenarios import read_version, tensors
 from tests.support.runs import BEST, contents, resumed, save_steps, steps_in
 from tests.support.servers.proxy import error_reply
-from tests.support.tools import report, run
-from tffs import checkpoint, errors
+from tests.support.tools import assert_identical, report, run, tf_load
+from tffs import checkpoint, errors, gfile
 from tffs.checkpoint import CheckpointManager, Retention
 from tffs.checkpoint.reading import loading
 from tffs.checkpoint.training import catalog, deleting, history
@@ -114,6 +114,36 @@ def test_a_rollback_to_a_step_whose_deletion_is_on_its_way_changes_nothing(s3_ur
         with pytest.raises(errors.NotFoundError, match="no checkpoint of step 1"):
             manager.rollback(1)
     assert (resumed(s3_url), steps_in(s3_url)) == (2, ([2], []))
+
+
+@pytest.mark.parametrize("steps", [[1], [2, 1]])
+def test_a_deletion_that_arrives_after_the_rollback_is_refused(store, monkeypatch, steps):
+    def roll_back():
+        with mock.patch.object(history, "_DELETION_SECONDS", 0):
+            while pending:
+                manager.rollback(pending.pop(0))
+
+    def hold(request):
+        if request.method == "DELETE" and "ckpt-1.index" in request.path:
+            roll_back()
+
+    manager, pending = save_steps(CheckpointManager(store.url), [1, 2, 3]), list(steps)
+    store.proxy.fault_for = hold
+    if store.scheme == "s3":  # MinIO ignores the condition, so only tffs's own look can refuse.
+        before_first_call(monkeypatch, deleting, "_delete_files", roll_back)
+    assert checkpoint.prune(store.url, Retention(max_to_keep=1))[0].rules == {Rule.CHANGED}
+    assert resumed(store.url) == 1 and not checkpoint.verify(store.url)
+
+
+def test_tensorflow_reads_an_index_whose_deletion_was_outdated(tf, s3_url, monkeypatch, tmp_path):
+    manager = save_steps(CheckpointManager(s3_url), [1, 2])
+    before = gfile.stat(f"{s3_url}/ckpt-1.index").length
+    before_first_call(monkeypatch, deleting, "_delete_files", lambda: manager.rollback(1))
+    monkeypatch.setattr(history, "_DELETION_SECONDS", 0)
+    checkpoint.prune(s3_url, Retention(max_to_keep=1))
+    checkpoint.copy_tree([s3_url], tmp_path / "copy")
+    assert (tmp_path / "copy/ckpt-1.index").stat().st_size == before + 1
+    assert_identical(tf_load(tf, tmp_path / "copy/ckpt-1"), checkpoint.load(s3_url))
 
 
 def test_rm_spares_a_checkpoint_that_is_saved_again_meanwhile(root, monkeypatch):
