@@ -61,8 +61,8 @@ class Difference(NamedTuple):
         if self.kind != "values":
             return " -> ".join(types)
         text = f"{self.differing:,} of {self.a.size:,}"
-        if self.max_abs_difference is not None:
-            text += f", by up to {self.max_abs_difference:.3g}"
+        if (gap := self.max_abs_difference) is not None:
+            text += ", with NaN" if math.isnan(gap) else f", by up to {gap:.3g}"
         return text + (f", from {list(self.first_position)}" if self.first_position else "")
 
 

@@ -12,7 +12,7 @@ from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.objects.names import Patterns, as_list
 from tffs.checkpoint.tools.statistics import TensorStats, stats
 from tffs.checkpoint.training.catalog import FAULTS, SavedCheckpoint
-from tffs.checkpoint.training.finding import find_checkpoints, series_path
+from tffs.checkpoint.training.finding import OnError, find_checkpoints, series_path
 
 
 class StepStats(NamedTuple):
@@ -65,12 +65,15 @@ def run_stats(
     select: Patterns = (),
     exclude: Patterns = (),
     progress: Progress | None = None,
+    onerror: OnError = None,
 ) -> RunStatistics:
     """Reads every checkpoint that `find_checkpoints` finds, also the steps that are set aside.
 
     One that cannot be read gets a `fault`, and one that is pruned meanwhile is left out.
+    `onerror` is as for `find_checkpoints`.
     """
-    found, select, exclude = find_checkpoints(directory), as_list(select), as_list(exclude)
+    found = find_checkpoints(directory, onerror=onerror)
+    select, exclude = as_list(select), as_list(exclude)
     if not found:
         raise errors.NotFoundError("this folder holds no checkpoint", paths.expand(directory))
     found.sort(key=lambda saved: (natural_key(series_path(saved)), saved.step or 0))

@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import chain
 
-from tffs import errors, uri
+from tffs import errors, gfile, uri
 from tffs.checkpoint import notebook
 from tffs.checkpoint.formats import listing, paths, registry, step_folders
 from tffs.checkpoint.formats.listing import Source, natural_key
@@ -17,6 +18,8 @@ from tffs.checkpoint.training.catalog import SavedCheckpoint
 from tffs.checkpoint.training.folder import Folder
 from tffs.ops import FileStatistics
 from tffs.registry import filesystem_for
+
+OnError = Callable[[errors.TffsError], object] | None
 
 _NAMED_STEP = re.compile(r"(?:step|iter)s?[=_-]?([0-9]{1,30})", re.IGNORECASE)
 _COUNTED = re.compile(r"(?:\A|(?:ckpt|checkpoint|epoch)[=_-]?)([0-9]{1,30})(?![0-9A-Za-z])")
@@ -41,32 +44,34 @@ class Found(list[SavedCheckpoint]):
         return notebook.table(f"{len(self):,} checkpoints", header, rows)
 
 
-def find_checkpoints(directory: uri.PathLike, *, recursive: bool | None = None) -> Found:
+def find_checkpoints(
+    directory: uri.PathLike, *, recursive: bool | None = None, onerror: OnError = None
+) -> Found:
     """Returns the checkpoints in and beneath a folder, in any format and in natural order.
 
     By default the subfolders of a run, which has TensorFlow checkpoints itself, are not searched.
     The folder may be an archive, but archives and links beneath it are not entered.
+    With `onerror`, a subfolder that may not be read is passed over after a call to that.
     """
     root = paths.expand(directory)
     named = listing.by_content(root) if registry.by_name(root) in registry.ARCHIVES else None
     if not (named and named.format in registry.ARCHIVES):
-        return _find(root, recursive)
+        return _find(root, recursive, onerror)
     from tffs.checkpoint.formats import archives  # With `tarfile`, it is slow to import.
 
     root, archive = archives.open_archive(root, named.format)
-    found = _find(uri.join(root, ""), recursive)
+    found = _find(uri.join(root, ""), recursive, onerror)
     return Found(dataclasses.replace(s, source=s.source._replace(archive=archive)) for s in found)
 
 
-def _find(root: str, recursive: bool | None) -> Found:
-    fs = filesystem_for(root)
+def _find(root: str, recursive: bool | None, onerror: OnError) -> Found:
     if not recursive:
-        entries = fs.stat_entries(root)
-        found = _Tree(root, entries, is_whole=False).checkpoints()
+        tree = _Tree(root, False, onerror)
+        found = tree.checkpoints()
         is_run = any(not saved.source.file_format for saved in found)
-        if is_run or recursive is False or not any(one.is_directory for one in entries.values()):
+        if is_run or recursive is False or not any(tree.children("").values()):
             return found
-    return _Tree(root, fs.stat_entries(root, recursive=True), is_whole=True).checkpoints()
+    return _Tree(root, True, onerror).checkpoints()
 
 
 def series_path(saved: SavedCheckpoint) -> str:
@@ -79,40 +84,43 @@ def series_path(saved: SavedCheckpoint) -> str:
 class _Tree:
     """Folders go by their relative paths, and the root is the empty one."""
 
-    def __init__(self, root: str, entries: Mapping[str, FileStatistics], is_whole: bool) -> None:
-        self._root, self._is_whole = root, is_whole
+    def __init__(self, root: str, is_whole: bool, onerror: OnError) -> None:
+        self._root, self._is_whole, self._onerror = root, is_whole, onerror
         self._folders: dict[str, dict[str, FileStatistics]] = defaultdict(dict)
-        for path, found in entries.items():
+        for path, found in gfile.scan(root, recursive=is_whole, onerror=onerror).items():
             folder, name = uri.split(path)
             self._folders[folder][name] = found
 
     def checkpoints(self) -> Found:
-        found = Found()
-        level = [""]
-        while level:
-            deeper: list[str] = []
+        found, level = Found(), [""]
 
-            def search(folder: str, deeper: list[str] = deeper) -> None:
+        def search(folder: str) -> list[str]:
+            """Returns the subfolders that are still to search."""
+            try:
                 if orbax := self._orbax_at(folder):
                     found.append(orbax)
-                    return
+                    return []
                 found.extend(self._in(folder))
-                inner = (uri.join(folder, name) for name in self._folders[folder])
-                deeper.extend(path for path in inner if path in self._folders)
+            except errors.PermissionDeniedError as error:
+                if not (folder and self._onerror):
+                    raise
+                self._onerror(error)
+            inner = (uri.join(folder, name) for name in self._folders[folder])
+            return [path for path in inner if path in self._folders]
 
-            filesystem_for(self._root).run_requests(search, level)
-            level = deeper
+        while level:
+            level = [*chain.from_iterable(filesystem_for(self._root).run_requests(search, level))]
         found.sort(key=lambda saved: (natural_key(saved.prefix), saved.prefix))
         return found
 
     def _url(self, folder: str) -> str:
         return uri.join(self._root, folder) if folder else self._root
 
-    def _children(self, folder: str) -> dict[str, bool]:
+    def children(self, folder: str) -> dict[str, bool]:
         return {name: found.is_directory for name, found in self._folders[folder].items()}
 
     def _orbax_at(self, folder: str) -> SavedCheckpoint | None:
-        url, children = self._url(folder), self._children(folder)
+        url, children = self._url(folder), self.children(folder)
         if any(name.endswith(paths.INDEX_SUFFIX) for name in children):
             children.pop(STATE_FILE_NAME, None)  # It is TensorFlow's, which spares a look.
         if not (source := step_folders.at(url, children)):
@@ -124,12 +132,12 @@ class _Tree:
                     pending.append(uri.join(parent, name))
                     files.append(found)
         else:
-            files = [*filesystem_for(url).stat_entries(url, recursive=True).values()]
+            files = [*gfile.scan(url, recursive=True, onerror=self._onerror).values()]
         fault = "its save is unfinished" if _is_unfinished(url) else None
         return self._described(source, [one for one in files if not one.is_directory], fault)
 
     def _in(self, folder: str) -> list[SavedCheckpoint]:
-        url, entries, children = self._url(folder), self._folders[folder], self._children(folder)
+        url, entries, children = self._url(folder), self._folders[folder], self.children(folder)
         has_state = children.get(STATE_FILE_NAME) is False
         state = state_file.FolderState()
         try:

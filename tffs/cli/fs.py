@@ -39,12 +39,13 @@ def _describe(url: str, found: FileStatistics) -> dict[str, Any]:
 def ls(urls: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> None:
     """List folders. With several, each name starts with its folder."""
     listed: list[tuple[str, dict[str, Any]]] = []
+    unreadable: list[errors.TffsError] = []
     for path in urls or ".":
         if not (found := gfile.stat(path)).is_directory:
             listed.append((uri.redact(path), _describe(path, found)))
             continue
         if long or recursive or as_json:
-            entries = gfile.scan(path, recursive=recursive)
+            entries = gfile.scan(path, recursive=recursive, onerror=unreadable.append)
         else:
             entries = dict.fromkeys(gfile.listdir(path), FileStatistics(0))
         for name in sorted(entries):
@@ -64,6 +65,7 @@ def ls(urls: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> Non
         output.print_table(("name", "bytes", "modified"), rows, {"bytes"})
     else:
         sys.stdout.write("".join(f"{output.printable(name)}\n" for name, _ in listed))
+    output.fail_if_any(unreadable)
 
 
 @command.command(epilog=options.examples("fs du s3://bucket/runs", "fs du --depth 0 run other"))
@@ -74,18 +76,21 @@ def ls(urls: tuple[str, ...], long: bool, recursive: bool, as_json: bool) -> Non
 @output.json_option
 def du(urls: tuple[str, ...], depth: int, as_json: bool) -> None:
     """Add up the sizes of the files beneath folders."""
-    totals = [one for path in urls or "." for one in _usage(path, depth)]
+    unreadable: list[errors.TffsError] = []
+    totals = [one for path in urls or "." for one in _usage(path, depth, unreadable)]
     if as_json:
         output.print_json({"entries": totals})
-        return
-    rows = [(one["path"], f"{one['files']:,}", output.human_bytes(one["bytes"])) for one in totals]
-    output.print_table(("name", "files", "size"), rows, {"files", "size"})
+    else:
+        rows = [(t["path"], f"{t['files']:,}", output.human_bytes(t["bytes"])) for t in totals]
+        output.print_table(("name", "files", "size"), rows, {"files", "size"})
+    output.fail_if_any(unreadable)
 
 
-def _usage(path: str, depth: int) -> list[dict[str, Any]]:
+def _usage(path: str, depth: int, unreadable: list[errors.TffsError]) -> list[dict[str, Any]]:
     """Returns the totals of each subfolder down to `depth`, and last those of `path`."""
-    top = gfile.stat(path)
-    entries = gfile.scan(path, recursive=True) if top.is_directory else {"": top}
+    entries = {"": gfile.stat(path)}
+    if entries[""].is_directory:
+        entries = gfile.scan(path, recursive=True, onerror=unreadable.append)
     files, sizes = Counter[str](), Counter[str]()
     for name, found in entries.items():
         parents = name.split("/")[:-1]

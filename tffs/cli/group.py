@@ -126,7 +126,7 @@ def _discard_output() -> None:
 )
 @click.version_option(tffs.__version__, message="tffs %(version)s")
 def cli() -> None:
-    """Read, write and inspect TensorFlow checkpoints on any storage.
+    """Inspect, convert and move model checkpoints, on any storage.
 
     A path may be local, or a URL such as s3://bucket/run. The exit status is 0 if all is well,
     1 if the answer is no (damage, differences, NaNs), and 2 after an error.

@@ -100,7 +100,7 @@ def _print_metadata(metadata: dict[str, Any]) -> None:
     """Long metadata, as a pickle's plain values are, takes a line for each key."""
     as_text = functools.partial(json.dumps, ensure_ascii=False)
     if len(whole := as_text(metadata)) <= _MAX_METADATA_WIDTH:
-        click.echo(f"metadata: {output.printable(whole)}")
+        output.say(f"metadata: {whole}")
         return
     click.echo("metadata (--json gives all of it):")
     for key, value in metadata.items():

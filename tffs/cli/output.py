@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
-from tffs import uri
+from tffs import errors, uri
 
-_LEAST_NAME_WIDTH = 24
+_LEAST_WIDTH = 24  # Of the names, and of a column that wraps.
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -27,8 +27,30 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def say(text: str, *, err: bool = False) -> None:
+    """Prints a line safely. In a terminal it wraps between words, so that paths stay whole."""
+    text = printable(text)
+    if (sys.stderr if err else sys.stdout).isatty():
+        text = "\n".join(_lines(text, shutil.get_terminal_size().columns, 2))
+    click.echo(text, err=err)
+
+
+def _lines(text: str, width: int, indent: int = 0) -> list[str]:
+    """`indent` is for all lines but the first."""
+    rules: Any = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.wrap(text, max(width, 1), subsequent_indent=" " * indent, **rules)
+
+
 def warn(message: str) -> None:
-    click.echo(f"tffs: {printable(message)}", err=True)
+    say(f"tffs: {message}", err=True)
+
+
+def fail_if_any(unreadable: Sequence[errors.TffsError]) -> None:
+    """Ends a command that passed over some files: names each, and exits as after an error."""
+    for message in dict.fromkeys(map(str, unreadable)):
+        warn(message)
+    if unreadable:
+        sys.exit(2)
 
 
 def say_which(typed: str, prefix: str) -> None:
@@ -84,7 +106,7 @@ def print_table(
     """Nothing is cut, so that names can be copied. A column with no content is left out.
 
     A pipe gets one line a row. In a terminal, a first cell that is too long gets a line of its
-    own, and the last column wraps.
+    own, and the last column wraps, or else goes beneath its row.
     """
     if not rows:
         return
@@ -95,23 +117,26 @@ def print_table(
     limit = sys.maxsize
     if sys.stdout.isatty() and padded:
         room = shutil.get_terminal_size().columns
-        before_last = sum(len(column[0]) + 2 for column in padded[:-1]) + 2
-        least = min(_LEAST_NAME_WIDTH, max(map(len, names)))
-        limit = room - before_last - len(padded[-1][0])
-        if limit < len(names[0]) and room - before_last - least < _LEAST_NAME_WIDTH:
-            least = len(names[0])
-        if limit < least and room - before_last - least >= _LEAST_NAME_WIDTH:
-            limit, indent = least, least + before_last
-            padded[-1] = [_wrapped(cell, indent, room) for cell in others[-1]]
-        limit = max(limit, len(names[0]))
+        middle = sum(len(column[0]) + 2 for column in padded[:-1]) + 2
+        last, shared = len(padded[-1][0]), room - middle  # Names and the last column share this.
+        limit = shared - last
+        if last > _LEAST_WIDTH and limit < _LEAST_WIDTH:
+            limit = _LEAST_WIDTH if shared >= 2 * _LEAST_WIDTH else shared - len(others[-1][0])
+        limit = max(min(limit, max(map(_width, names))), len(names[0]))
+        padded[-1] = [_wrapped(cell.rstrip(), limit + middle, room) for cell in padded[-1]]
     lines = map("  ".join, zip(_padded(names, False, limit), *padded, strict=True))
     click.secho(next(lines).rstrip(), bold=True)
-    sys.stdout.write("\n".join(map(str.rstrip, lines)) + "\n")
+    body = "\n".join(lines).split("\n")  # A row may take several lines.
+    sys.stdout.write("\n".join(filter(None, map(str.rstrip, body))) + "\n")
 
 
 def _wrapped(text: str, indent: int, room: int) -> str:
-    lines = textwrap.wrap(text, room - indent, break_long_words=False, break_on_hyphens=False)
-    return f"\n{' ' * indent}".join(lines)
+    """Returns a row's last cell, which starts at column `indent`."""
+    if indent + len(text) <= room or not text:
+        return text
+    if room - indent >= max(_LEAST_WIDTH, *map(len, text.split())):
+        return f"\n{' ' * indent}".join(_lines(text, room - indent))
+    return "".join(f"\n    {line}" for line in _lines(text, room - 4))
 
 
 def _printable_column(cells: list[str]) -> list[str]:
@@ -157,7 +182,7 @@ def print_written(written: Any, as_json: bool, verb: str = "Wrote", **more: Any)
     print_notes(written.notes)
     sizes_text = f"{counted(written.tensors, 'tensor')}, {human_bytes(written.nbytes)}"
     origin = f", from {', '.join(written.sources)}" if written.sources else ""
-    click.echo(printable(f"{verb} {path}: {sizes_text}{origin}"))
+    say(f"{verb} {path}: {sizes_text}{origin}")
 
 
 def print_copied(copied: Any, as_json: bool) -> None:
@@ -171,7 +196,7 @@ def print_copied(copied: Any, as_json: bool) -> None:
     place = paths[0] if len(paths) == 1 else uri.join(uri.split(paths[0])[0], "") or "."
     sizes = f"{counted(copied.files, 'file')}, {human_bytes(copied.nbytes)}"
     skipped = f"; {copied.skipped:,} already there" if copied.skipped else ""
-    click.echo(printable(f"Copied to {place}: {sizes}{skipped}"))
+    say(f"Copied to {place}: {sizes}{skipped}")
 
 
 def name_beneath(directory: str, url: str) -> str:

@@ -79,9 +79,7 @@ def _print(report: dict[str, Any]) -> None:
     click.echo("\n" + textwrap.fill(line, shutil.get_terminal_size().columns))
     for failure in report["load_errors"]:
         subject = f"{failure['scheme']}:// from " if failure["scheme"] else ""
-        click.echo(
-            output.printable(f"Not loaded: {subject}{failure['origin']}: {failure['error']}")
-        )
+        output.say(f"Not loaded: {subject}{failure['origin']}: {failure['error']}")
 
 
 def _versions(entry: dict[str, Any]) -> str:

@@ -66,8 +66,8 @@ def command(
         output.print_json({"dry_run": dry_run, "checkpoints": listed})
         return
     deleted = "to delete" if dry_run else "deleted"
-    rows = [(saved.name, f"kept: {', '.join(why)}" if why else deleted) for saved, why in verdicts]
-    output.print_table(("name", "verdict"), rows)
+    rows = [(saved.name, "kept" if why else deleted, ", ".join(why)) for saved, why in verdicts]
+    output.print_table(("name", "verdict", "why"), rows)
     kept = sum(bool(reasons) for _, reasons in verdicts)
     if rows:
         click.echo()

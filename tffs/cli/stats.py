@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from tffs import uri
+from tffs import errors, uri
 from tffs.checkpoint import StepStats, TensorStats, run_stats, stats
 from tffs.cli import options, output, progress
+from tffs.cli.listing import name_and_step, notes
 
 _LEVELS = " ▁▂▃▄▅▆▇█"
 _MAX_LISTED = 10
@@ -57,7 +58,7 @@ def command(
         click.echo()
         for one in broken[:_MAX_LISTED]:
             position = list(one.first_non_finite or ())
-            click.echo(f"{output.printable(one.readable_name)}: first NaN or Inf at {position}")
+            output.say(f"{one.readable_name}: first NaN or Inf at {position}")
         verdict = f"{len(broken):,} with NaN or Inf" if broken else "no NaN or Inf"
         counted = output.counted(len(results), "numeric tensor")
         click.secho(f"{counted}, {verdict}", fg="red" if broken else "green")
@@ -66,8 +67,9 @@ def command(
 
 def _report_run(path: str, select: tuple[str, ...], exclude: tuple[str, ...], as_json: bool) -> int:
     """Returns the exit status."""
-    with progress.bar("Reading") as report:
-        steps = run_stats(path, select=select, exclude=exclude, progress=report)
+    hidden: list[errors.TffsError] = []
+    with progress.bar("Reading") as bar:
+        steps = run_stats(path, select=select, exclude=exclude, progress=bar, onerror=hidden.append)
     broken, unread = sum(bool(s.nans or s.infs) for s in steps), sum(bool(s.fault) for s in steps)
     if as_json:
         firsts = {
@@ -78,7 +80,7 @@ def _report_run(path: str, select: tuple[str, ...], exclude: tuple[str, ...], as
             )
         }
         output.print_json(
-            {"ok": not (broken or unread), "steps": [*map(_step_json, steps)], **firsts}
+            {"ok": not (broken or unread or hidden), "steps": [*map(_step_json, steps)], **firsts}
         )
     else:
         header = "name", "step", "rms", "max abs", "NaN", "Inf", "note"
@@ -92,11 +94,12 @@ def _report_run(path: str, select: tuple[str, ...], exclude: tuple[str, ...], as
         verdict += f", {unread:,} unreadable" if unread else ""
         counted = output.counted(len(steps), "checkpoint")
         click.secho(f"{counted}, {verdict}", fg="red" if broken or unread else "green")
+    output.fail_if_any(hidden)
     return 2 if unread else 1 if broken else 0
 
 
 def _print_first(what: str, checkpoint: str, names: tuple[str, ...]) -> None:
-    click.echo(output.printable(f"{what} first appears in {checkpoint}:"))
+    output.say(f"{what} first appears in {checkpoint}:")
     for name in names[:_MAX_LISTED]:
         click.echo(f"  {output.printable(name)}")
     if len(names) > _MAX_LISTED:
@@ -104,13 +107,11 @@ def _print_first(what: str, checkpoint: str, names: tuple[str, ...]) -> None:
 
 
 def _step_row(path: str, step: StepStats) -> tuple[str, ...]:
-    saved = step.saved
     return (
-        output.name_beneath(path, saved.prefix),
-        "" if saved.step is None else str(saved.step),
+        *name_and_step(path, step.saved),
         *("-" if x is None else _figure(x) for x in (step.rms, step.max_abs)),
         *(f"{count:,}" if count else "" for count in (step.nans, step.infs)),
-        "; ".join(filter(None, ["set aside" if saved.is_set_aside else "", step.fault])),
+        notes(step.saved, step.fault),
     )
 
 

@@ -1,8 +1,10 @@
 """`tffs verify`."""
 
+from collections import defaultdict
+
 import click
 
-from tffs import uri
+from tffs import errors, uri
 from tffs.checkpoint import verify_each
 from tffs.cli import options, output, progress
 
@@ -27,9 +29,19 @@ def command(context: click.Context, path: str, as_json: bool) -> None:
     else:
         for prefix, found in checked.items():
             if prefix != uri.redact(path):
-                click.echo(f"{output.printable(prefix)}: {'damaged' if found else 'sound'}")
-            for fault in found:
-                click.echo(output.printable(str(fault)))
+                output.say(f"{prefix}: {'damaged' if found else 'sound'}")
+            _print_faults(found)
         summary = output.counted(len(faults), "fault") if faults else "OK: no faults"
         click.secho(summary, fg="red" if faults else "green")
     context.exit(1 if faults else 0)
+
+
+def _print_faults(faults: list[errors.TffsError]) -> None:
+    """A cause that several tensors of a file share is said once."""
+    alike = defaultdict(list)
+    for fault in faults:
+        alike[fault.path, fault.cause].append(fault)
+    for (path, cause), group in alike.items():
+        output.say(str(errors.DataLossError(cause, path) if group[1:] else group[0]))
+        for fault in group if group[1:] else ():
+            click.echo(output.printable(f"    {fault.tensor}"))

@@ -44,13 +44,35 @@ def listdir(path: PathLike) -> list[str]:
         raise errors.NotFoundError("it is not a directory", url) from error
 
 
-def scan(path: PathLike, *, recursive: bool = False) -> dict[str, FileStatistics]:
+def scan(
+    path: PathLike,
+    *,
+    recursive: bool = False,
+    onerror: Callable[[errors.TffsError], object] | None = None,
+) -> dict[str, FileStatistics]:
     """The `stat` of all that is in a directory, by relative path. Links are not entered.
 
     On an object store it takes a request for each thousand files. TensorFlow lacks it.
+    With `onerror`, an entry that may not be read is passed over after a call to that.
     """
     url = named_url(path)
-    return filesystem_for(url).stat_entries(url, recursive)
+    fs = filesystem_for(url)
+    try:
+        return fs.stat_entries(url, recursive)
+    except errors.PermissionDeniedError:
+        if onerror is None:
+            raise
+    entries = {}
+    for name, is_dir in fs.scan_dir(url).items():
+        child = uri.join(url, name)
+        try:
+            entries[name] = fs.find(child) or FileStatistics(0, 0, is_dir)
+            if recursive and is_dir and not fs.is_link(child):
+                beneath = scan(child, recursive=True, onerror=onerror)
+                entries |= {f"{name}/{inner}": found for inner, found in beneath.items()}
+        except errors.PermissionDeniedError as error:
+            onerror(error)
+    return entries
 
 
 def glob(pattern: PathLike | Iterable[PathLike]) -> list[str]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import click
 import numpy as np
 import pytest
 
@@ -158,3 +159,14 @@ def test_summaries_fit_80_columns(monkeypatch):
     assert "..." not in run("--help").stdout.partition("Commands:")[2]
     adapted = run("plugins").stdout.partition("\n\n")[2].splitlines()
     assert len(adapted) > 1 and max(map(len, adapted)) <= 80
+
+
+def test_long_notes_and_metrics_fit_80_columns():
+    manager = checkpoint.CheckpointManager("runs/a_rather_long_experiment_name")
+    for step in (1000, 2000):
+        manager.save(step, {"w": noise(2)}, metrics={f"metric_{n}": 1 / 3 for n in range(6)})
+    manager.rollback(1000)
+    os.remove(f"{manager.directory}/ckpt-2000.data-00000-of-00001")
+    lines = click.unstyle(in_terminal(*COMMAND, "list", "runs")).splitlines()
+    assert max(map(len, lines)) <= 80
+    assert "is missing" in " ".join(lines) and "metric_5=0.3333" in " ".join(lines)

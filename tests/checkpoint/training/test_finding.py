@@ -1,5 +1,6 @@
 """`tffs list` and `tffs stats --run`, over folders in every format."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.runs import save_steps
 from tests.support.tools import error, flip_byte, report, run
-from tffs import checkpoint
+from tffs import checkpoint, errors
 
 W = {"a": np.ones(100, np.float32), "b": np.ones(100, np.float32)}
 
@@ -105,3 +106,21 @@ def test_a_run_in_an_archive(kind):
         (1, None),
         (2, None),
     ]
+
+
+@pytest.mark.parametrize("command", ["list", "list -r", "stats --run", "fs du", "fs ls -R"])
+@pytest.mark.parametrize("refused", ["scandir", "stat"])
+def test_an_unreadable_subfolder_is_named_and_the_rest_is_shown(monkeypatch, command, refused):
+    def refusing(path, *arguments, call=getattr(os, refused), **options):  # noqa: B008
+        if "private" in str(path):  # Root may read any folder, whatever its mode.
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        return call(path, *arguments, **options)
+
+    for folder in ("first", "group/private", "group/second"):
+        checkpoint.save(f"all/{folder}/ckpt-1", {"w": np.ones(2)})
+    monkeypatch.setattr(os, refused, refusing)
+    result = run(*command.split(), "all", *["-d", "2"] * ("du" in command), status=2)
+    assert "first" in result.stdout and "group/second" in result.stdout
+    assert result.stderr.count("\n") == 1 and "all/group/private" in result.stderr
+    with pytest.raises(errors.PermissionDeniedError):
+        checkpoint.find_checkpoints("all")
