@@ -1,6 +1,8 @@
 """Fine-tunes a language model under FSDP2. Kill it at any time, and any number of ranks resumes it.
 
-torchrun --nproc-per-node 2 examples/torch_fsdp.py s3://my-bucket/run
+    torchrun --nproc-per-node 2 examples/torch_fsdp.py s3://my-bucket/run [MODEL]
+
+MODEL is the name or the folder of a GPT-2, and by default distilgpt2.
 """
 
 import sys
@@ -45,5 +47,5 @@ def train(directory, name="distilbert/distilgpt2", steps=6):
 
 if __name__ == "__main__":
     dist.init_process_group()
-    train(sys.argv[1])
+    train(*sys.argv[1:3])
     dist.destroy_process_group()

@@ -8,6 +8,8 @@ import itertools
 import os
 import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,7 +58,38 @@ def die_while_saving_step_4(rank):
     shares._add = add_or_die
 
 
-def check_resumes(join, example, describe, url, *options):
+def run_torch_program(path, *arguments):
+    """As the example's docstring says, but on a free port."""
+    options = [
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={ranks.free_port()}",
+    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
+    run_together([[*torchrun, path, *arguments]], GLOO_SOCKET_IFNAME="lo")
+
+
+def run_jax_program(path, folder):
+    address = f"127.0.0.1:{ranks.free_port()}"
+    run_together(
+        [[sys.executable, path, folder, address, "2", number] for number in "01"],
+        JAX_NUM_CPU_DEVICES="2",
+        JAX_COORDINATOR_BIND_ADDRESS=address,
+        TPU_SKIP_MDS_QUERY="1",  # Or on a TPU host, JAX would ask the metadata server.
+    )
+
+
+def run_together(commands, **variables):
+    started = [subprocess.Popen(command, env=os.environ | variables) for command in commands]
+    try:
+        assert not any(process.wait() for process in started)
+    finally:
+        for process in started:
+            process.terminate()  # torchrun passes this on to its ranks.
+            process.wait()
+
+
+def check_resumes(join, run_program, example, describe, url, *options):
     def arguments(folder):
         return train, example, describe, f"{url}/{folder}", *options
 
@@ -64,13 +97,15 @@ def check_resumes(join, example, describe, url, *options):
         expected = pair.run(*arguments("undisturbed"))
         pair.run(die_while_saving_step_4)
         pair.start(*arguments("run"))
+        with pytest.raises((EOFError, ConnectionError)):
+            pair.result(1)
         pair.processes[1].join()
         assert pair.processes[1].exitcode == -signal.SIGKILL
     manager = checkpoint.CheckpointManager(f"{url}/run")
     assert manager.steps == [2]
-    with ranks.running(join, 2) as pair:
-        assert pair.run(*arguments("run")) == expected
+    run_program(EXAMPLES / example, f"{url}/run", *options)
     assert manager.steps == [4, 6]
+    assert expected[0] == expected[1]
     with ranks.running(join, 3) as three:  # The run is over, so they only restore it.
         assert three.run(*arguments("run")) == expected[:1] * 3
 
@@ -86,7 +121,9 @@ def test_gpt2_under_fsdp2(s3_url, tmp_path):
     pytest.importorskip("transformers")
     if not (model := os.environ.get("TFFS_LANGUAGE_MODEL")):
         save_tiny_gpt2(model := str(tmp_path))
-    check_resumes(ranks.join_torch, "torch_fsdp.py", describe_torch, s3_url, model)
+    check_resumes(
+        ranks.join_torch, run_torch_program, "torch_fsdp.py", describe_torch, s3_url, model
+    )
     with checkpoint.load_checkpoint(f"{s3_url}/run") as reader:
         listed = {info.name: info.nbytes for info in reader.infos()}
         stored = sum(gfile.stat(url).length for url in reader.files())
@@ -96,4 +133,4 @@ def test_gpt2_under_fsdp2(s3_url, tmp_path):
 
 def test_flax_on_jax_distributed(s3_url):
     pytest.importorskip("flax")
-    check_resumes(ranks.join_jax, "jax_flax.py", describe_jax, s3_url)
+    check_resumes(ranks.join_jax, run_jax_program, "jax_flax.py", describe_jax, s3_url)
