@@ -99,16 +99,16 @@ def _open_or_create(path: str) -> int | None:
 
 
 def _is_named_by(descriptor: int, path: str) -> bool:
-    """A network mount caches `stat`, but not what a newly opened file reads. So a token decides."""
-    again = os.open(path, _OPEN)
-    try:
-        status = os.fstat(descriptor)
-        if not os.path.samestat(status, os.fstat(again)):
-            return False
-    finally:
-        os.close(again)
+    """Whether the path still leads to the open file."""
+    status = os.fstat(descriptor)
     if status.st_nlink > 1:
         raise errors.FailedPreconditionError("it is a link to another file; delete it", path)
+    if os.major(status.st_dev):  # A disk.
+        return os.path.samestat(status, os.lstat(path))
+    # A network mount caches `stat`, but not what a newly opened file reads. So a token decides.
+    with open(os.open(path, _OPEN), "rb", buffering=0) as again:
+        if not os.path.samestat(status, os.fstat(again.fileno())):
+            return False
     token = os.urandom(16)
     try:
         os.pwrite(descriptor, token, 0)

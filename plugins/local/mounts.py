@@ -41,10 +41,7 @@ _learnt: dict[tuple[int, _Entry], Mount] = {}
 
 def mount_of(directory: str) -> Mount:
     """Describes the mount on which a directory is, or would be created. Each is probed once."""
-    while not os.path.isdir(directory or ".") and directory != os.path.dirname(directory):
-        directory = os.path.dirname(directory)
-    directory = directory or "."
-    device = os.stat(directory).st_dev
+    directory, device = _nearest_folder(directory)
     entry = _entry_of(device)
     if (device, entry) not in _learnt:  # A device's number alone is reused by a later mount.
         try:
@@ -54,6 +51,15 @@ def mount_of(directory: str) -> Mount:
                 raise
             return Mount()  # A full or read-only disk, which the caller's own write will report.
     return _learnt[device, entry]
+
+
+def _nearest_folder(path: str) -> tuple[str, int]:
+    """Returns the path, or else its nearest ancestor that is a directory, and that one's device."""
+    while (parent := os.path.dirname(path)) != path:
+        with contextlib.suppress(OSError):
+            return path, os.stat(path + "/").st_dev  # With the slash, only a directory passes.
+        path = parent
+    return path or ".", os.stat(path or ".").st_dev
 
 
 def _entry_of(device: int) -> _Entry:

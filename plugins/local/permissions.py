@@ -22,11 +22,12 @@ def read(path: str) -> Access | None:
 
 
 def share_with_writers(descriptor: int, directory: str) -> None:
-    """Lets those who may change a folder read and write a new file in it, and nobody else."""
+    """Opens a new, private file to those who may change its folder, and to nobody else."""
     with contextlib.suppress(OSError):
-        access = _access(directory, os.stat(directory))
-        writers = access.mode & 0o222 | 0o200
-        apply(descriptor, access._replace(mode=writers | writers << 1))
+        status = os.stat(directory)
+        writers = status.st_mode & 0o222 | 0o200
+        if (writers, status.st_uid) != (0o200, os.geteuid()):  # Else it is right as it was created.
+            apply(descriptor, _access(directory, status)._replace(mode=writers | writers << 1))
 
 
 def _access(path: str, status: os.stat_result) -> Access:

@@ -56,7 +56,9 @@ def test_a_dead_holders_file_is_taken_over_and_removed(tmp_path, holder):
     assert not os.listdir(tmp_path)
 
 
-def test_holders_never_overlap_though_each_deletes_the_file(tmp_path):
+@pytest.mark.parametrize("major", [8, 0], ids=["disk", "network mount"])
+def test_holders_never_overlap_though_each_deletes_the_file(tmp_path, monkeypatch, major):
+    monkeypatch.setattr(os, "major", lambda device: major)
     inside, overlaps = [], []
 
     def contend():
