@@ -243,3 +243,13 @@ def test_a_file_with_a_lost_write_is_never_published(mount, opener, size):
     with pytest.raises(errors.UnavailableError):
         file.close()
     assert get(url) == b"old"
+
+
+def test_a_writable_file_repeats_its_failure_and_stays_unpublished(mount):
+    url = f"{mount('deferring')}/file"
+    put(url, b"old")
+    file = tffs.registry.filesystem_for(url).new_writable_file(url)
+    for call in (lambda: file.append(b"refuse me"), lambda: file.append(b"more"), file.close):
+        with pytest.raises(errors.UnavailableError):
+            call()
+    assert file.closed and get(url) == b"old"

@@ -9,10 +9,12 @@ import weakref
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from tffs import errors, uri
+from tffs.ops import WritableFileOps
 from tffs.registry import filesystem_for
 from tffs.vfs import transfer
-from tffs.vfs.files import WritableFile
+from tffs.vfs.files import Handle, RandomAccessFile, WritableFile
 from tffs.vfs.filesystem import Filesystem
+from tffs.vfs.parts import PartWriter
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -20,7 +22,10 @@ if TYPE_CHECKING:
 BUFFER_SIZE = 64 << 10
 
 _T = TypeVar("_T")
-_MODE = re.compile(r"(?=[^rwax]*[rwax][^rwax]*$)(?!.*[bt].*[bt])(?!.*\+.*\+)[rwaxbt+]+")
+_MODE = re.compile(r"[rwax][bt]?\+?")  # Once its letters are in this order.
+_UPLOAD = WritableFileOps(
+    append=PartWriter.write, close=PartWriter.commit, cleanup=PartWriter.abort
+)
 
 
 def open(
@@ -38,14 +43,14 @@ def open(
     _check_mode(mode, text_options=(encoding, errors, newline))
     if "b" in mode:
         return open_binary(named_url(url), mode.replace("b", ""))  # type: ignore[no-any-return]
-    text_options: dict[str, Any] = {"errors": errors, "newline": newline}
-    io.TextIOWrapper(io.BytesIO(), encoding or "utf-8", **text_options)  # Fail before truncating.
+    text_options = encoding or "utf-8", errors, newline
+    io.TextIOWrapper(io.BytesIO(), *text_options)  # Fail before truncating.
     binary = open_binary(named_url(url), mode.replace("t", ""))
     text: io.TextIOWrapper
     if isinstance(binary, _Writer):
-        text = finish_in_time(_TextWriter(binary, encoding or "utf-8", **text_options), binary)
+        text = finish_in_time(_TextWriter(binary, *text_options), binary)
     else:
-        text = io.TextIOWrapper(binary, encoding or "utf-8", **text_options)
+        text = io.TextIOWrapper(binary, *text_options)
     text.mode = mode  # type: ignore[misc]
     return text
 
@@ -65,10 +70,10 @@ def open_binary(url: str, mode: str, fs: Filesystem | None = None) -> Any:
         kind: Any = io.BufferedReader if mode == "r" else io.BufferedWriter
         return (io.BufferedRandom if "+" in mode else kind)(fs.open_raw(url, mode), BUFFER_SIZE)
     if mode == "r":
-        return io.BufferedReader(_RawReader(fs, url), BUFFER_SIZE)
+        return io.BufferedReader(_RawReader(fs, fs.new_random_access_file(url)), BUFFER_SIZE)
     if "+" in mode:
         raise errors.UnimplementedError(f"{fs.scheme}:// files cannot be updated in place", url)
-    raw = _RawWriter(fs, url, mode)
+    raw = _RawWriter(fs, _open_writable(fs, url, mode), mode)
     return finish_in_time(_Writer(raw, BUFFER_SIZE), raw)
 
 
@@ -84,7 +89,7 @@ def _finish(reference: "weakref.ref[Any]", _inner: object) -> None:
 
 
 def _check_mode(mode: str, text_options: tuple[str | None, ...]) -> None:
-    if not _MODE.fullmatch(mode):
+    if not _MODE.fullmatch("".join(sorted(mode, key="rwaxbt+".find))):
         raise errors.InvalidArgumentError(
             f"invalid mode {mode!r}: use r, w, a or x, and optionally + and one of b and t"
         )
@@ -95,13 +100,13 @@ def _check_mode(mode: str, text_options: tuple[str | None, ...]) -> None:
 class _RawReader(io.RawIOBase):
     mode = "rb"
 
-    def __init__(self, fs: Filesystem, url: str) -> None:
-        self.name = uri.redact(url)
+    def __init__(self, fs: Filesystem, file: RandomAccessFile) -> None:
+        self.name = uri.redact(file.url)
         self._fs = fs
         self._may_be_longer = transfer.may_exceed_size(fs)
         self._position = 0
-        self._file = fs.new_random_access_file(url)
-        self._size = self._file.size  # Opening may be lazy; this reports a missing file now.
+        self._file = file
+        self._size = file.size  # Opening may be lazy; this reports a missing file now.
 
     def readable(self) -> bool:
         return True
@@ -146,26 +151,20 @@ class _RawReader(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        if hasattr(self, "_file"):
-            self._file.close()
+        self._file.close()
 
 
 class _RawWriter(io.RawIOBase):
-    """Once it has `failed`, it never calls the plugin's `flush` or `close`, which may publish."""
+    """Once `is_abandoned`, it never calls the plugin's `flush` or `close`, which may publish."""
 
-    def __init__(self, fs: Filesystem, url: str, mode: str) -> None:
-        self.failed = True  # Until the file is open.
-        self._error: BaseException | None = None
-        self.name = uri.redact(url)
+    def __init__(self, fs: Filesystem, file: WritableFile, mode: str) -> None:
+        self.name = uri.redact(file.url)
         self.mode = mode + "b"
         self.appears_whole = fs.capabilities.atomic_write or mode == "x"
-        self._file: WritableFile | _NewFile
-        if mode == "x":
-            self._file = _NewFile(fs, url)
-        else:
-            self._file = (fs.new_appendable_file if mode == "a" else fs.new_writable_file)(url)
-        self._position = _end_of(fs, self._file, url) if mode == "a" else 0
-        self.failed = False
+        self.is_abandoned = True  # Until nothing more can fail here.
+        self._file = file
+        self._position = _end_of(fs, file) if mode == "a" else 0
+        self.is_abandoned = False
 
     def writable(self) -> bool:
         return True
@@ -175,53 +174,32 @@ class _RawWriter(io.RawIOBase):
 
     def write(self, data: "ReadableBuffer") -> int:
         view = memoryview(data)
-        if not (self._error or (self.failed and self.appears_whole)):
-            self._guarded(self._file.append, view)
+        if not (self.is_abandoned and self.appears_whole):
+            self._file.append(view)
         self._position += view.nbytes
         return view.nbytes
 
     def flush_to_storage(self) -> None:
-        self._report_earlier_failure()
-        if not self.failed:
-            self._guarded(self._file.flush)
+        if not self.is_abandoned:
+            self._file.flush()
 
     def close(self) -> None:
-        if self.closed:
-            return
         super().close()
-        if hasattr(self, "_file"):
-            (self._file.abandon if self.failed or self._error else self._file.close)()
-            self._report_earlier_failure()
-
-    def _guarded(self, operation: Any, *arguments: object) -> None:
-        try:
-            operation(*arguments)
-        except BaseException as error:
-            self._error = error
-            raise
-
-    def _report_earlier_failure(self) -> None:
-        if self._error and not self.failed:
-            raise self._error
+        (self._file.abandon if self.is_abandoned else self._file.close)()
 
 
-def _end_of(fs: Filesystem, file: Any, url: str) -> int:
+def _open_writable(fs: Filesystem, url: str, mode: str) -> WritableFile:
+    if mode != "x":
+        return fs.new_appendable_file(url) if mode == "a" else fs.new_writable_file(url)
+    if fs.exists(url):  # The upload itself may not notice until it is complete.
+        raise errors.AlreadyExistsError("the file exists", url)
+    return WritableFile(Handle(url, _UPLOAD, fs.new_upload(url, exclusive=True), fs))
+
+
+def _end_of(fs: Filesystem, file: WritableFile) -> int:
     with contextlib.suppress(errors.UnimplementedError):
-        return int(file.tell())
-    return fs.get_file_size(url) if fs.exists(url) else 0
-
-
-class _NewFile:
-    """An exclusive upload in the shape of a writable file."""
-
-    def __init__(self, fs: Filesystem, url: str) -> None:
-        if fs.exists(url):  # The upload itself may not notice until it is complete.
-            raise errors.AlreadyExistsError("the file exists", url)
-        upload = fs.new_upload(url, exclusive=True)
-        self.append, self.close, self.abandon = upload.write, upload.commit, upload.abort
-
-    def flush(self) -> None:
-        """An upload shows nothing before it is complete."""
+        return file.tell()
+    return fs.get_file_size(file.url) if fs.exists(file.url) else 0
 
 
 class _PublishedByClose:
@@ -237,7 +215,7 @@ class _PublishedByClose:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None:
-            self._raw_writer.failed = True
+            self._raw_writer.is_abandoned = True
         self.close()
 
     def __del__(self) -> None:
@@ -247,7 +225,7 @@ class _PublishedByClose:
         except ValueError:  # Detached.
             return
         raw = self._raw_writer
-        raw.failed = dropped = raw.failed or raw.appears_whole
+        raw.is_abandoned = dropped = raw.is_abandoned or raw.appears_whole
         self.close()
         if dropped:
             message = f"{raw.name} was never closed, so nothing was written to it; use `with`"
@@ -261,9 +239,9 @@ class _Writer(_PublishedByClose, io.BufferedWriter):
 
 
 class _TextWriter(_PublishedByClose, io.TextIOWrapper):
-    def __init__(self, binary: Any, encoding: str, **options: Any) -> None:
+    def __init__(self, binary: Any, *options: Any) -> None:
         # Only over a seekable stream does the base class offer `tell`, and put a byte order mark
         # at the start of the file and nowhere else. It asks once.
         binary.seekable = lambda: True
-        super().__init__(binary, encoding, **options)
+        super().__init__(binary, *options)
         del binary.seekable

@@ -125,11 +125,8 @@ class Writer:
         self._turn = functools.partial(adapter.using, url)
         self._is_closed = False
         with self._turn() as (fs, path):
-            if _is_directory(adapter, url):
-                raise errors.FailedPreconditionError("it is a directory")
-            self._position = (
-                adapter.stat(url).length if mode == "ab" and _exists(adapter, url) else 0
-            )
+            old = adapter.refuse_directory(url)
+            self._position = old.length if old and mode == "ab" else 0
             try:
                 self._file = fs.open(path, mode)
             except FileExistsError:
@@ -217,6 +214,18 @@ class Adapter:
     def stat(self, url: str) -> FileStatistics:
         return _statistics(self.info(url))
 
+    def refuse_directory(self, url: str) -> FileStatistics | None:
+        """Describes the file that is about to be written, if it exists."""
+        found = self._find(url)
+        if found and found.is_directory:
+            raise errors.FailedPreconditionError("it is a directory")
+        return found
+
+    def _find(self, url: str) -> FileStatistics | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self.stat(url)
+        return None
+
     def is_link(self, url: str) -> bool:
         info = self.info(url)
         return bool(info.get("islink") or info["type"] == "link")
@@ -254,7 +263,7 @@ class Adapter:
         }
 
     def create_dir(self, url: str) -> None:
-        if _exists(self, url):
+        if self._find(url):
             raise errors.AlreadyExistsError("it exists")
         with self.using(url) as (fs, path):
             _refuse_bucket(fs, path)
@@ -275,8 +284,8 @@ class Adapter:
 
     def rename_file(self, source: str, target: str) -> None:
         self.stat(source)
-        if _is_directory(self, target):  # `mv` would put the source inside it.
-            raise errors.FailedPreconditionError("it is a directory", target)
+        with errors.at(target):
+            self.refuse_directory(target)  # `mv` would put the source inside it.
         with self.using(source) as (fs, old), self.using(target) as (target_fs, new):
             if fs is not target_fs:
                 raise errors.UnimplementedError("cannot rename from one host to another")
@@ -302,18 +311,6 @@ def _hidden_failure(missing: FileNotFoundError) -> errors.TffsError | None:
         ):
             return errors.UnavailableError(f"the connection failed: {type(cause).__name__}")
     return None
-
-
-def _exists(adapter: Adapter, url: str) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return bool(adapter.info(url))
-    return False
-
-
-def _is_directory(adapter: Adapter, url: str) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return adapter.stat(url).is_directory
-    return False
 
 
 def _forget_listings(fs: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from tffs import errors, uri
 from tffs.registry import filesystem_for
 from tffs.streams import finish_in_time, named_url, open_binary
+from tffs.vfs.dispatch import naming
 
 _MODES = frozenset(("r", "w", "a", "r+", "w+", "a+"))
 _LARGE_READ = 16 << 20
@@ -21,7 +22,6 @@ class GFile:
     def __init__(self, name: uri.PathLike, mode: str = "r") -> None:
         self._reader: Any = None
         self._writer: Any = None
-        self._position = 0  # Of reads.
         self._sought = False
         self.closed = False
         self.name = name
@@ -54,10 +54,9 @@ class GFile:
     def readline(self) -> Any:
         """The next line with its ending, which in text is `\\n` for `\\r\\n` too."""
         try:
-            line = (self._reader or self._open_reader()).readline()
+            line = self._open_reader().readline()
         except OSError as error:
             raise errors.translate(error, self._url)
-        self._position += len(line)
         return line if self._binary else line.decode().replace("\r\n", "\n")
 
     def readlines(self) -> list[Any]:
@@ -69,14 +68,11 @@ class GFile:
     def write(self, file_content: str | bytes | bytearray | memoryview) -> None:
         """Takes text or bytes in any mode."""
         data = file_content.encode() if isinstance(file_content, str) else file_content
+        memoryview(data)  # Refuse a wrong type before truncating.
         try:
-            if self._writer is not None and self._reader is None:
-                self._writer.write(data)
-            else:
-                memoryview(data)  # Refuse a wrong type before truncating.
-                self._prepare_to_write().write(data)
-                if self._reader is not None:
-                    self.flush()
+            self._open_writer().write(data)
+            if self._reader is not None:
+                self._writer.flush()
         except OSError as error:
             raise errors.translate(error, self._url)
 
@@ -86,29 +82,26 @@ class GFile:
             raise TypeError("seek() takes exactly one of offset and position")
         if whence not in (0, 1, 2):
             raise errors.InvalidArgumentError(f"whence is {whence}, not 0, 1 or 2", self._url)
-        reader = self._reader or self._open_reader()
+        reader = self._open_reader()
         size = self._length(reader)
-        target = (0, self._position, size)[whence] + (offset or position or 0)
+        target = (0, reader.tell(), size)[whence] + (offset or position or 0)
         if target < 0:
             raise errors.InvalidArgumentError("cannot seek before the start", self._url)
-        self._position = reader.seek(min(target, size))
+        reader.seek(min(target, size))
         self._sought = self._access == "w+"
         if target > size:
             raise errors.OutOfRangeError(f"cannot seek to {target} in {size} bytes", self._url)
 
     def tell(self) -> int:
         """The read position, or in a file that is only written, its length."""
-        if self._reader is None and self._access in ("w", "a"):
-            return self._prepare_to_write().tell()  # type: ignore[no-any-return]
-        if self._reader is None and self._access[0] == "r":
-            self._open_reader()
-        return self._position
+        if self._access in ("w", "a"):
+            return int(self._open_writer().tell())
+        return int(self._open_reader().tell()) if self._reader or self._access[0] == "r" else 0
 
     def size(self) -> int:
         """Returns the file's length in bytes, with what has been written so far."""
         if self._writer is not None:
-            length: int = self._writer.tell()
-            return length
+            return int(self._writer.tell())
         return filesystem_for(self._url).stat(self._url).length
 
     def seekable(self) -> bool:
@@ -118,10 +111,8 @@ class GFile:
     def flush(self) -> None:
         """Hands buffered bytes to the back end. An object store shows nothing until `close`."""
         if self._writer is not None:
-            try:
+            with naming(self._url):
                 self._writer.flush()
-            except OSError as error:
-                raise errors.translate(error, self._url)
 
     def close(self) -> None:
         """Publishes what was written, even if that is nothing."""
@@ -134,7 +125,7 @@ class GFile:
         """After an exception, a back end whose files appear whole keeps the old content."""
         try:
             if self._access[0] != "r" and not (self._writer or self.closed or kind):
-                self._prepare_to_write()
+                self._open_writer()
             if self._reader is not None:
                 self._reader.close()
             if self._writer is not None:
@@ -143,7 +134,6 @@ class GFile:
             raise errors.translate(error, self._url)
         finally:
             self._reader = self._writer = None
-            self._position = 0
             self.closed = True
 
     def __del__(self) -> None:
@@ -165,17 +155,17 @@ class GFile:
         return f"GFile({uri.redact(self._url)!r}, {self.mode!r})"
 
     def _read_bytes(self, n: int) -> bytes:
-        reader = self._reader or self._open_reader()
+        reader = self._open_reader()
         try:
             if n > _LARGE_READ:  # The reader allocates all that it is asked for.
-                n = min(n, max(self._length(reader) - self._position, _LARGE_READ))
-            data: bytes = reader.read(n)
+                n = min(n, max(self._length(reader) - reader.tell(), _LARGE_READ))
+            return bytes(reader.read(n))
         except (OSError, ValueError) as error:
             raise errors.translate(error, self._url)
-        self._position += len(data)
-        return data
 
     def _open_reader(self) -> Any:
+        if self._reader is not None:
+            return self._reader
         if self._access in ("w", "a"):
             raise errors.PermissionDeniedError("the file is not open for reading", self._url)
         if self._access in ("w+", "a+") and not self.closed:
@@ -183,32 +173,30 @@ class GFile:
                 raise errors.UnimplementedError(
                     "this file cannot be read until it is closed; open it again with 'r'", self._url
                 )
-            (self._writer or self._prepare_to_write()).flush()
+            self._open_writer().flush()
         self._reader = open_binary(self._url, "r")
         return self._reader
 
-    def _prepare_to_write(self) -> Any:
+    def _open_writer(self) -> Any:
         if self._access == "r":
             raise errors.PermissionDeniedError("the file is not open for writing", self._url)
         if self.closed:
             raise errors.FailedPreconditionError("the file is closed", self._url)
-        if self._access == "r+" or (self._sought and self._position != self._writer.tell()):
+        if self._access == "r+" or (self._sought and self._reader.tell() != self._writer.tell()):
             raise errors.UnimplementedError(
                 "GFile cannot write in place; use the mode 'w' or 'a', or tffs.open", self._url
             )
         self._sought = False
         if self._writer is None:
             self._writer = open_binary(self._url, self._access[0])
-            if type(self._writer) is not io.BufferedWriter:
+            if type(self._writer) is not io.BufferedWriter:  # That one flushes when it is dropped.
                 finish_in_time(self, self._writer)
         return self._writer
 
     def _length(self, reader: Any) -> int:
         """Asks beneath the buffer, which a seek to the end would empty."""
-        try:
+        with naming(self._url):
             position = reader.raw.tell()
             length: int = reader.raw.seek(0, io.SEEK_END)
             reader.raw.seek(position)
-        except OSError as error:
-            raise errors.translate(error, self._url)
         return length

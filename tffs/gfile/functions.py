@@ -136,13 +136,13 @@ def copy(src: PathLike, dst: PathLike, overwrite: bool = False) -> None:
     source_fs, target_fs = filesystem_for(source), filesystem_for(target)
     if not overwrite:
         _refuse_existing(target)
+    has_own_copy = source_fs is target_fs and source_fs.supports("copy_file")
     try:
-        if source_fs is not target_fs or (overwrite and _may_truncate(source_fs, source, target)):
-            transfer.copy_between(source_fs, source, target_fs, target)
-        elif source_fs.supports("copy_file"):
+        if has_own_copy and not (overwrite and _may_truncate(source_fs, source, target)):
             source_fs.copy_file(source, target)
-        else:  # As in TensorFlow, a local copy does not wait for the disk.
-            transfer.copy_between(source_fs, source, target_fs, target, durable=False)
+        else:  # As in TensorFlow, a copy from disk to disk does not wait for the disk.
+            durable = source_fs is not target_fs
+            transfer.copy_between(source_fs, source, target_fs, target, durable=durable)
     except errors.TffsError as error:
         raise _naming_target(error, target)
 
@@ -211,8 +211,7 @@ def _false_if_absent(ask: Callable[[Filesystem, str], bool], url: str) -> bool:
 
 def _may_truncate(fs: Filesystem, source: str, target: str) -> bool:
     """Whether the plugin's own `copy_file` might empty the source, under another name."""
-    is_naive = fs.supports("copy_file") and not fs.supports("new_upload")
-    return is_naive and defaults.may_be_one_file(fs, source, target)
+    return not fs.supports("new_upload") and defaults.may_be_one_file(fs, source, target)
 
 
 def _is_link_to(fs: Filesystem, source: str, target: str) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 from tffs import errors, ops, uri
@@ -105,17 +105,13 @@ class _Writer(_Object):
     def append(self, data: memoryview) -> None:
         _call(self._table.append, self._wrapper, ffi.from_buffer(data), data.nbytes)
 
-    def tell(self) -> int:
-        return int(_call(self._table.tell, self._wrapper))
+    def _run(self, slot: str) -> Any:
+        return _call(getattr(self._table, slot), self._wrapper)
 
-    def flush(self) -> None:
-        _call(self._table.flush, self._wrapper)
-
-    def sync(self) -> None:
-        _call(self._table.sync, self._wrapper)
-
-    def close(self) -> None:
-        _call(self._table.close, self._wrapper)
+    tell = partialmethod(_run, "tell")
+    flush = partialmethod(_run, "flush")
+    sync = partialmethod(_run, "sync")
+    close = partialmethod(_run, "close")
 
 
 class _Region:
@@ -189,47 +185,32 @@ class _Filesystem(_Object):
             raise errors.InternalError(f"the plugin's {slot} gave neither a listing nor an error")
         return names
 
+    new_writable_file = partialmethod(_open_writer, "new_writable_file")
+    new_appendable_file = partialmethod(_open_writer, "new_appendable_file")
+    create_dir = partialmethod(_on_path, "create_dir")
+    recursively_create_dir = partialmethod(_on_path, "recursively_create_dir")
+    delete_file = partialmethod(_on_path, "delete_file")
+    delete_dir = partialmethod(_on_path, "delete_dir")
+    path_exists = partialmethod(_on_path, "path_exists")
+    get_file_size = partialmethod(_on_path, "get_file_size")
+    rename_file = partialmethod(_on_pair, "rename_file")
+    copy_file = partialmethod(_on_pair, "copy_file")
+    get_matching_paths = partialmethod(_list, "get_matching_paths")
+
     def new_random_access_file(self, path: str) -> _Reader:
         wrapper = self._open("new_random_access_file", path, "TF_RandomAccessFile")
         return _Reader(self._tables["random_access_file"], wrapper, self._live)
-
-    def new_writable_file(self, path: str) -> _Writer:
-        return self._open_writer("new_writable_file", path)
-
-    def new_appendable_file(self, path: str) -> _Writer:
-        return self._open_writer("new_appendable_file", path)
 
     def new_read_only_memory_region_from_file(self, path: str) -> _Region:
         slot = "new_read_only_memory_region_from_file"
         wrapper = self._open(slot, path, "TF_ReadOnlyMemoryRegion")
         return _Region(self._tables["read_only_memory_region"], wrapper)
 
-    def create_dir(self, path: str) -> None:
-        self._on_path("create_dir", path)
-
-    def recursively_create_dir(self, path: str) -> None:
-        self._on_path("recursively_create_dir", path)
-
-    def delete_file(self, path: str) -> None:
-        self._on_path("delete_file", path)
-
-    def delete_dir(self, path: str) -> None:
-        self._on_path("delete_dir", path)
-
     def delete_recursively(self, path: str) -> None:
         left = ffi.new("uint64_t[2]")
         self._on_path("delete_recursively", path, left, left + 1)
         if left[0] or left[1]:
             raise errors.UnknownError(f"could not delete {left[0]} files and {left[1]} directories")
-
-    def rename_file(self, source: str, target: str) -> None:
-        self._on_pair("rename_file", source, target)
-
-    def copy_file(self, source: str, target: str) -> None:
-        self._on_pair("copy_file", source, target)
-
-    def path_exists(self, path: str) -> None:
-        self._on_path("path_exists", path)
 
     def paths_exist(self, paths: list[str]) -> list[bool]:
         c_paths = [ffi.new("char[]", _encode(path)) for path in paths]
@@ -256,9 +237,6 @@ class _Filesystem(_Object):
                 self.path_exists(path)
             return False
 
-    def get_file_size(self, path: str) -> int:
-        return int(self._on_path("get_file_size", path))
-
     def translate_name(self, url: str) -> str:
         if self._table.translate_name:
             return self._take_string(self._table.translate_name(self._wrapper, _encode(url)))
@@ -269,9 +247,6 @@ class _Filesystem(_Object):
         """Object stores' plugins mark a directory with a slash, and may list its own marker."""
         names = (name.rstrip("/") for name in self._list("get_children", path))
         return list(dict.fromkeys(filter(None, names)))
-
-    def get_matching_paths(self, pattern: str) -> list[str]:
-        return self._list("get_matching_paths", pattern)
 
     def flush_caches(self) -> None:
         self._table.flush_caches(self._wrapper)

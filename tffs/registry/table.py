@@ -277,9 +277,7 @@ def _initialise(scheme: str, url: str) -> Filesystem:
             options = _options_for(scheme, plugin)
             try:
                 filesystem = _filesystems[scheme] = Filesystem(scheme, plugin, options)
-            except (
-                errors.NotFoundError
-            ) as error:  # A missing key file must not read as a missing URL.
+            except errors.NotFoundError as error:  # A missing key file is no missing URL.
                 cause = f"the {scheme}:// plugin did not start: {error.cause}; check its options"
                 raise errors.FailedPreconditionError(cause, url) from error
         return filesystem

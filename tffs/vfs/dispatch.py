@@ -350,9 +350,7 @@ class Dispatcher:
     def _open_writable(self, slot: str, url: str) -> WritableFile:
         handle = self._open(slot, url, self.plugin.writable_file)
         self._drop_blocks(url)
-        return WritableFile(
-            handle, functools.partial(self._drop_blocks, url) if self.cache else None
-        )
+        return WritableFile(handle, functools.partial(self._drop_blocks, url))
 
     def _open(self, slot: str, url: str, table: OpTable | None) -> Handle:
         value = self._call(slot, url)

@@ -162,31 +162,35 @@ class RandomAccessFile(_OpenFile):
 class WritableFile(_OpenFile):
     """A file open for writing, by one thread at a time.
 
-    Only `close` publishes. An exception inside `with`, or dropping the file, abandons it.
+    Only `close` publishes. An exception inside `with`, or dropping the file, abandons it. A failed
+    write leaves a gap, so every later call raises that failure, and `close` abandons the file.
     """
 
-    def __init__(self, handle: Handle, on_change: Callable[[], None] | None = None) -> None:
+    def __init__(self, handle: Handle, on_change: Callable[[], None] = lambda: None) -> None:
         super().__init__(handle)
         self._on_change = on_change
+        self._failure: BaseException | None = None
 
     def append(self, data: Bytes) -> None:
-        self.open_handle().call("append", memoryview(data).cast("B"))
+        self._write("append", memoryview(data).cast("B"))
 
     def tell(self) -> int:
         position: int = self.open_handle().call("tell")
         return position
 
     def flush(self) -> None:
-        self._call_first_filled("flush")
+        self._write("flush")
+        self._on_change()
 
     def sync(self) -> None:
-        self._call_first_filled("sync", "flush")
+        self._write("sync" if getattr(self.open_handle().table, "sync", None) else "flush")
+        self._on_change()
 
     def close(self) -> None:
         if self._handle is not None:
             try:
-                self._handle.call("close")
-                self._changed()
+                self._write("close")
+                self._on_change()
             finally:
                 self.abandon()
 
@@ -202,16 +206,16 @@ class WritableFile(_OpenFile):
         else:
             self.abandon()
 
-    def _call_first_filled(self, *slots: str) -> None:
-        handle = self.open_handle()
-        slot = next((slot for slot in slots if getattr(handle.table, slot)), None)
-        if slot:
-            handle.call(slot)
-        self._changed()
-
-    def _changed(self) -> None:
-        if self._on_change is not None:
-            self._on_change()
+    def _write(self, slot: str, *arguments: memoryview) -> None:
+        if self._failure:
+            raise self._failure
+        if slot == "flush" and not getattr(self.open_handle().table, slot):
+            return  # The plugin does not buffer.
+        try:
+            self.open_handle().call(slot, *arguments)
+        except BaseException as error:
+            self._failure = error
+            raise
 
 
 def view_of_region(handle: Handle) -> memoryview:
