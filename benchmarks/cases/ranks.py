@@ -19,12 +19,15 @@ _FEW_RANKS = 512
 @case("ranks-torch-save", "ranks", "torch", "tffs", "save")
 def two_ranks(bench: Bench, framework: str, library: str, action: str) -> Iterator[Row]:
     peer, its_library = PEERS[framework]
-    ours, theirs = (
+    ours, theirs, bare = (
         RANKS("on_two_ranks", f"{framework} {name} {action}", bench.out / name, "500 MB")
-        for name in (library, its_library)
+        for name in (library, its_library, "bare")
     )
+    peers = {peer: theirs}
+    if (framework, action) == ("torch", "save"):
+        peers["bare O_DIRECT loops"] = bare
     bench.empty()
-    timings = bench.time(ours, {peer: theirs}, 5, bench.empty if action == "save" else os.sync)
+    timings = bench.time(ours, peers, 5, bench.empty if action == "save" else os.sync)
     yield from timings.rows(f"2 {framework} ranks {action} 500 MB with {library}", {peer: 2})
 
 

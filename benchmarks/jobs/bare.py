@@ -14,9 +14,9 @@ _STEP = 8 << 20
 _THREADS = 8
 
 
-def write_directly(path: str, workload: str) -> Job:
-    """`O_DIRECT` writes of as many bytes as the workload has, from aligned memory."""
-    size = sum(map(len, workloads.pieces(workload))) // mmap.PAGESIZE * mmap.PAGESIZE
+def write_directly(path: str, workload: str, share: float = 1) -> Job:
+    """`O_DIRECT` writes of as many bytes as a share of the workload has, from aligned memory."""
+    size = int(share * sum(map(len, workloads.pieces(workload)))) // mmap.PAGESIZE * mmap.PAGESIZE
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)
     data = memoryview(memory)

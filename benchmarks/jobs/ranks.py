@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.harness import Library, Worker
-from benchmarks.jobs import Job, durably
+from benchmarks.jobs import Job, bare, durably
 
 warnings.simplefilter("ignore")
 
@@ -48,6 +48,8 @@ def on_two_ranks(how: str, folder: str, workload: str, port: int = 0) -> Job:
 
 def _prepare(how: str, folder: str, workload: str, rank: int, port: int) -> Job:
     framework, library, action = how.split()
+    if library == "bare":  # The disk's own limit: each rank writes its half.
+        return bare.write_directly(f"{folder}-{rank}", workload, share=0.5)
     state = {"torch": _dtensors, "jax": _jax_arrays}[framework](workload, rank, port)
     save, restore = _LIBRARIES[library](folder, state, framework)
     if action == "restore":

@@ -26,6 +26,7 @@ _Message = TypeVar("_Message")
 _MAX_SILENCE_SECONDS = 60.0
 _BEATS_PER_SILENCE = 10
 _PART_SIZE = 4 << 20  # PyTorch's store takes values of up to 8 MiB.
+_MIN_POLL_SECONDS = 0.0001
 _MAX_POLL_SECONDS = 0.25
 _POLL_SECONDS_PER_RANK = 20e-6  # Holds all ranks together to 50,000 requests a second.
 _SENDABLE = {
@@ -264,7 +265,7 @@ class Meeting:
                     del heard[rank]
             if not heard:
                 return found
-            pause = max(0.0005, (now - started) / 50, self.size * _POLL_SECONDS_PER_RANK)
+            pause = max(_MIN_POLL_SECONDS, (now - started) / 50, self.size * _POLL_SECONDS_PER_RANK)
             time.sleep(min(pause, _MAX_POLL_SECONDS))
 
     @property

@@ -88,6 +88,8 @@ class _Stored:
         rest = self._placeholders.keys() - self._keys.values() - {OBJECT_GRAPH_KEY}
         whole = sorted(rest) if with_values else []
         arrays = trees.Filling(self.reader, targets, whole).run(mmap=False)
+        if not with_values:
+            return {}
         for key in arrays.keys() & self._tensor_keys:  # Those in a tuple, which DCP keeps whole.
             arrays[key] = ADAPTER.from_numpy(arrays[key])
         stand_ins = {key: self._stand_in(key) for key in self._keys.values()}
