@@ -55,7 +55,6 @@ def _load() -> ctypes.PyDLL:
         "curl_easy_init": (c_void_p,),
         "curl_easy_setopt": (c_int, c_void_p, c_int),
         "curl_easy_getinfo": (c_int, c_void_p, c_int),
-        "curl_easy_reset": (None, c_void_p),
         "curl_easy_cleanup": (None, c_void_p),
         "curl_easy_strerror": (c_char_p, c_int),
         "curl_multi_init": (c_void_p,),
@@ -97,6 +96,7 @@ _CALLBACKS = {
     "WRITE": _address(ffi.addressof(lib, "exchange_receive")),
     "PREREQ": _address(ffi.addressof(lib, "exchange_begin")),
 }
+_USER_DATA = [f"{name}DATA" for name in _CALLBACKS]
 
 
 class Outcome(NamedTuple):
@@ -124,13 +124,15 @@ def _close(easy: int, multi: int, process: int) -> None:
 class Handle:
     """Keeps its connections open between requests. One thread at a time may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: Options) -> None:
         self._easy, self._multi = _curl.curl_easy_init(), _curl.curl_multi_init()
         if not (self._easy and self._multi):
             raise OSError("libcurl cannot start; the process may have too many open files")
         self._message = ctypes.create_string_buffer(256)
         # At exit, a daemon thread may still be inside a request.
         weakref.finalize(self, _close, self._easy, self._multi, os.getpid()).atexit = False
+        callbacks = {f"{name}FUNCTION": callback for name, callback in _CALLBACKS.items()}
+        self._set({**options, **callbacks, "ERRORBUFFER": self._message})
 
     def exchange(
         self,
@@ -143,6 +145,7 @@ class Handle:
     ) -> Outcome:
         """Makes a request, which fails if no byte moves for `timeout` seconds.
 
+        Its `options` stay set, so every request must give the same ones.
         Raises `OSError` if the body cannot be stored. After any exception, drop the handle.
         """
         exchange = ffi.new("Exchange *", {"file": -1})
@@ -164,28 +167,23 @@ class Handle:
                 lines.value = _curl.curl_slist_append(lines, line)
                 if not lines.value:
                     raise MemoryError
-            self._prepare(options, lines, exchange)
+            self._message.value = b""
+            user_data = dict.fromkeys(_USER_DATA, _address(exchange))
+            self._set({**options, **user_data, "HTTPHEADER": lines})
             stack.callback(_curl.curl_multi_remove_handle, self._multi, self._easy)
             _curl.curl_multi_add_handle(self._multi, self._easy)
             return self._outcome(exchange, *self._run(exchange, timeout, while_waiting))
 
-    def _prepare(self, options: Options, headers: c_void_p, exchange: Any) -> None:
-        _curl.curl_easy_reset(self._easy)
-        self._message.value = b""
-        for name, value in {**options, "HTTPHEADER": headers, "ERRORBUFFER": self._message}.items():
-            self._set(name, value)
-        for name, callback in _CALLBACKS.items():
-            self._set(f"{name}FUNCTION", callback)
-            self._set(f"{name}DATA", _address(exchange))
-
-    def _set(self, name: str, value: object) -> None:
-        option = _UNNAMED_BY_PYCURL.get(name) or getattr(pycurl, name)
-        if isinstance(value, int):
-            value = c_int64(value) if option >= _OFFSET_OPTIONS else c_long(value)
-        elif isinstance(value, str):
-            value = os.fsencode(value)
-        if code := _curl.curl_easy_setopt(self._easy, option, value):
-            raise ValueError(f"libcurl refuses {name}: {_curl.curl_easy_strerror(code).decode()}")
+    def _set(self, options: Mapping[str, object]) -> None:
+        for name, value in options.items():
+            option = _UNNAMED_BY_PYCURL.get(name) or getattr(pycurl, name)
+            if isinstance(value, int):
+                value = c_int64(value) if option >= _OFFSET_OPTIONS else c_long(value)
+            elif isinstance(value, str):
+                value = os.fsencode(value)
+            if code := _curl.curl_easy_setopt(self._easy, option, value):
+                reason = _curl.curl_easy_strerror(code).decode()
+                raise ValueError(f"libcurl refuses {name}: {reason}")
 
     def _run(
         self, exchange: Any, timeout: float, while_waiting: Callable[[], object]

@@ -168,16 +168,14 @@ class Transport:
         from tffs.plugins._net.curl import Handle
 
         size = 0 if body is None else memoryview(body).nbytes
-        options = {
-            **self._options,
+        options: Options = {
             "URL": quote(url, _URL_CHARACTERS, errors="surrogateescape"),
             "PROXY": self._proxy_for(url),
             "CUSTOMREQUEST": method,
+            "UPLOAD": method != "HEAD" and (body is not None or method in ("PUT", "POST")),
+            "INFILESIZE_LARGE": size,
+            "NOBODY": method == "HEAD",  # After UPLOAD, which would undo it.
         }
-        if method == "HEAD":
-            options["NOBODY"] = 1
-        elif body is not None or method in ("PUT", "POST"):
-            options |= {"UPLOAD": 1, "INFILESIZE_LARGE": size}
         lines = _header_lines(headers)
         # A quick request runs to its end, since it may be tidying up after the cancellation.
         is_bulk = into is not None or size > _BULK_SIZE or patience > 1
@@ -186,7 +184,7 @@ class Transport:
         try:
             handle = idle.pop()
         except IndexError:
-            handle = Handle()
+            handle = Handle(self._options)
         timeout = self._timeout * patience
         outcome = handle.exchange(options, lines, body or b"", into, timeout, while_waiting)
         if len(idle) < _MAX_IDLE_HANDLES:
