@@ -2,6 +2,7 @@
 
 import random
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ class RecordingUpload:
         self.parts, self.events, self.in_flight, self.peak = [], [], set(), 0
 
     def part_size(self, number):
-        return 4096 * (1 + number % 2)
+        return 4096 if number < 3 else 8192
 
     def write_part(self, number, offset, data, last):
         self.in_flight.add(number)
@@ -62,6 +63,20 @@ def test_the_memory_budget_limits_parts_in_flight(monkeypatch):
     with PartWriter(upload, "u") as writer:
         writer.write(bytes(200_000))
     assert upload.peak <= 3
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_parts_of_one_size_share_a_mapping_that_ends_with_the_file(monkeypatch, concurrency):
+    mappings, allocate = [], memory.allocate
+
+    def note(size):
+        mappings.append(weakref.ref((buffer := allocate(size)).obj))
+        return buffer
+
+    monkeypatch.setattr(memory, "allocate", note)
+    with PartWriter(RecordingUpload(concurrency), "u") as writer:
+        writer.write(bytes(200_000))
+    assert [mapping() for mapping in mappings] == [None] * 3
 
 
 @pytest.mark.parametrize("failing_part", range(7))
