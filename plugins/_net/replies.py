@@ -119,5 +119,10 @@ def check_received(reply: Reply, offset: int, buffer: memoryview) -> None:
         raise CutShortError(cause, reply.received)
 
 
+def quoted_etag(etag: str) -> str:
+    """Spells an ETag as HTTP does. Stores differ in which listings and headers omit the quotes."""
+    return etag if etag.endswith('"') else f'"{etag}"'
+
+
 def range_header(offset: int, buffer: memoryview) -> str:
     return f"bytes={offset}-{offset + len(buffer) - 1}"

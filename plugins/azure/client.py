@@ -45,12 +45,12 @@ def _is_folder(blob: Any) -> bool:
 
 
 def _listed(entry: Any) -> tuple[str, FileStatistics]:
-    """Names and describes a blob or prefix. Only a listing omits an ETag's quotes."""
+    """Names and describes a blob or prefix."""
     if not hasattr(entry, "metadata"):
         return entry.name, DIRECTORY
     if _is_folder(entry):
         return f"{entry.name}/", DIRECTORY
-    version = '"{}"'.format(entry.etag.strip('"'))
+    version = replies.quoted_etag(entry.etag)
     mtime_nsec = int(entry.last_modified.timestamp()) * 10**9
     return entry.name, FileStatistics(entry.size, mtime_nsec, False, version)
 

@@ -1,5 +1,6 @@
 """S3's operations. botocore signs each request, and follows a bucket to its region."""
 
+import base64
 import contextlib
 import functools
 import re
@@ -24,15 +25,9 @@ from tffs.plugins._net import replies
 from tffs.plugins._net.retry import Retry
 from tffs.plugins._net.transport import Reply
 from tffs.plugins.s3 import failures
-from tffs.plugins.s3.multipart import (
-    Body,
-    Checksum,
-    S3Multipart,
-    condition_of,
-    crc32_of,
-    field_of,
-)
-from tffs.plugins.s3.ranges import RangeRequests
+from tffs.plugins.s3.multipart import S3Multipart, condition_of, field_of
+from tffs.plugins.s3.repeats import PartRequests, RangeRequests
+from tffs.plugins.s3.sending import Body
 from tffs.plugins.s3.settings import OPTION_NAMES, extra_parameters, new_client
 
 _FIRST_READ_SIZE = 128 << 10  # Holds the index of some 2,000 tensors.
@@ -65,16 +60,16 @@ class S3Client(BucketClient):
     def __init__(self, options: dict[str, Any], timeout: float) -> None:
         options = with_fsspec_config(options, "s3", "s3a")
         try:
-            self._botocore, transport, self._credentials = new_client(options, timeout)
+            self._botocore, self._transport, self._credentials = new_client(options, timeout)
         except Exception as error:
             raise failures.translate(error, "") from None
         meta = self._botocore.meta
         self.is_lookalike = not _AMAZON.fullmatch(meta.endpoint_url)
         self._copies_parts = True
-        self._ranges = RangeRequests(self._botocore, transport)
+        self._ranges = RangeRequests(self._botocore, self._transport)
+        PartRequests.watch(self._botocore)
         self._extra_parameters = extra_parameters(options)
         self._sends_checksums = meta.config.request_checksum_calculation == "when_supported"
-        self._checksum: Checksum = crc32_of if self._sends_checksums else lambda _: {}
         self._wants_bare_etags = False
 
     def endpoint(self, bucket: str) -> str:
@@ -112,8 +107,8 @@ class S3Client(BucketClient):
         get_object = functools.partial(self._call, "get_object", key, IfMatch=version)
         span = replies.range_header(offset, buffer)
         reply = self._ranges.get((key, version), span, get_object, buffer)
-        if reply.headers.get("ETag", version) != version:  # The server ignored the condition.
-            raise errors.ConflictError("the object has another version")
+        if replies.quoted_etag(reply.headers.get("ETag", version)) != version:
+            raise errors.ConflictError("the object has another version")  # If-Match was ignored.
         replies.check_received(reply, offset, buffer)
 
     def list_page(self, prefix: Key, delimited: bool, limit: int, token: str | None) -> Page:
@@ -137,10 +132,8 @@ class S3Client(BucketClient):
     def put(self, write: Write, data: memoryview) -> str:
         parameters = self._checksum(data) | condition_of(write)
         metadata = self._metadata(write)
-        reply = self._call(
-            "put_object", write.key, Body=Body(data), Metadata=metadata, **parameters
-        )
-        return str(field_of(reply, "ETag"))
+        reply = self._call("put_object", write.key, Body=data, Metadata=metadata, **parameters)
+        return replies.quoted_etag(field_of(reply, "ETag"))
 
     def start_multipart(self, write: Write) -> S3Multipart:
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._sends_checksums else {}
@@ -219,7 +212,16 @@ class S3Client(BucketClient):
     def _start(self, write: Write, **parameters: Any) -> S3Multipart:
         reply = self._call("create_multipart_upload", write.key, **parameters)
         call = functools.partial(self._call, key=write.key, UploadId=field_of(reply, "UploadId"))
-        return S3Multipart(call, write, self._checksum)
+        parts = PartRequests(self._transport, functools.partial(call, "upload_part"))
+        return S3Multipart(call, write, parts, self._checksum)
+
+    def _checksum(self, data: memoryview) -> dict[str, str]:
+        """Returns the parameters that protect a request's body."""
+        from fastcrc import crc32
+
+        if not self._sends_checksums:
+            return {}
+        return {"ChecksumCRC32": base64.b64encode(crc32.iso_hdlc(data).to_bytes(4)).decode()}
 
     def _metadata(self, write: Write, inherited: Mapping[str, str] | None = None) -> dict[str, str]:
         merged = {**(inherited or {}), **self._extra_parameters.get("Metadata", {})}
@@ -261,17 +263,21 @@ class S3Client(BucketClient):
         ).input_shape
         extras = {k: value for k, value in self._extra_parameters.items() if k in accepted.members}
         name = {"Prefix" if method == "list_objects_v2" else "Key": key.name}
+        body = {"Body": Body(parameters["Body"])} if "Body" in parameters else {}
         try:
-            return getattr(self._botocore, method)(Bucket=key.bucket, **extras | parameters | name)
+            return getattr(self._botocore, method)(
+                Bucket=key.bucket, **extras | parameters | name | body
+            )
         except Exception as error:
             raise failures.translate(error, key.bucket) from None
+        finally:
+            if body:  # A request that is remembered must not keep the caller's memory.
+                body["Body"].close()
 
 
 def _listed(entry: Mapping[str, Any]) -> FileStatistics:
     seconds = int(entry["LastModified"].timestamp()) if "LastModified" in entry else 0
-    etag = entry.get("ETag")
-    if etag and not etag.endswith('"'):  # rclone lists it without the quotes that its headers have.
-        etag = f'"{etag}"'
+    etag = entry.get("ETag") and replies.quoted_etag(entry["ETag"])
     return FileStatistics(entry.get("Size", 0), seconds * 10**9, False, etag)
 
 
@@ -279,7 +285,7 @@ def _head_of(headers: Mapping[str, str], size: int) -> Head:
     if "etag" not in headers or "last-modified" not in headers:
         raise replies.foreign_reply(200)
     seconds = int(parsedate_to_datetime(headers["last-modified"]).timestamp())
-    statistics = FileStatistics(size, seconds * 10**9, False, headers["etag"])
+    statistics = FileStatistics(size, seconds * 10**9, False, replies.quoted_etag(headers["etag"]))
     return Head(statistics, headers.get(f"x-amz-meta-{WRITE_ID}"))
 
 

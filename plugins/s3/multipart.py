@@ -1,6 +1,5 @@
 """A multipart upload, whose parts are sent or are copied within the store."""
 
-import base64
 import contextlib
 import functools
 import itertools
@@ -13,32 +12,11 @@ from tffs.plugins._net import replies
 from tffs.plugins._net.remote import CONCURRENCY
 from tffs.plugins._net.retry import Retry
 from tffs.plugins.s3.failures import RacedError
+from tffs.plugins.s3.repeats import PartRequests
 from tffs.runtime import parallel
 
 Checksum = Callable[[memoryview], dict[str, str]]
 """Returns the parameters that protect a request's body."""
-
-
-class Body:
-    """A buffer as the file that botocore wants, read without copying."""
-
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def read(self) -> memoryview:
-        return self._data
-
-    def seek(self, position: int) -> None:
-        """Every read returns the whole buffer, so there is nothing to rewind."""
-
-
-def crc32_of(data: memoryview) -> dict[str, str]:
-    from fastcrc import crc32
-
-    return {"ChecksumCRC32": base64.b64encode(crc32.iso_hdlc(data).to_bytes(4)).decode()}
 
 
 def condition_of(write: Write) -> dict[str, str]:
@@ -57,9 +35,12 @@ def field_of(reply: Any, name: str) -> Any:
 class S3Multipart:
     """`call(method, **parameters)` sends a request that names this upload."""
 
-    def __init__(self, call: Callable[..., Any], write: Write, checksum: Checksum) -> None:
+    def __init__(
+        self, call: Callable[..., Any], write: Write, requests: PartRequests, checksum: Checksum
+    ) -> None:
         self._call = call
         self._write = write
+        self._requests = requests
         self._checksum = checksum
         self._parts: dict[int, dict[str, str]] = {}
         self._copied_count = 0
@@ -86,18 +67,18 @@ class S3Multipart:
             return
         number += self._copied_count + 1
         checksum = self._checksum(data)
-        reply = self._call("upload_part", PartNumber=number, Body=Body(data), **checksum)
+        etag = self._requests.put(number, data, checksum)
         # Completion takes a checksum for every part or for none, and copied parts have none.
-        listed = {} if self._copied_count else checksum
-        self._parts[number] = {"ETag": field_of(reply, "ETag"), **listed}
+        self._parts[number] = {"ETag": etag} | ({} if self._copied_count else checksum)
 
     def complete(self) -> str:
         parts = [{"PartNumber": number, **self._parts[number]} for number in sorted(self._parts)]
         parameters = {"MultipartUpload": {"Parts": parts}, **condition_of(self._write)}
         try:
-            return str(field_of(self._call("complete_multipart_upload", **parameters), "ETag"))
+            reply = self._call("complete_multipart_upload", **parameters)
         except RacedError:  # S3 documents that this upload can never complete.
             raise errors.ConflictError("another request changed the object meanwhile") from None
+        return replies.quoted_etag(field_of(reply, "ETag"))
 
     def abort(self) -> None:
         self._call("abort_multipart_upload")

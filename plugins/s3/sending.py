@@ -8,6 +8,31 @@ from typing import Any
 from tffs.plugins._net.transport import Reply, Tls, Transport
 
 
+class Body:
+    """A buffer as the file that botocore wants, read without copying."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._position = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, size: int | None = None) -> memoryview:
+        piece = self._data[self._position :][:size]
+        self._position += len(piece)
+        return piece
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self._data = memoryview(b"")
+
+
 class _ReceivedBody(io.BytesIO):
     def stream(self) -> Iterator[bytes]:
         yield self.read()

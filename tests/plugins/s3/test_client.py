@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+import weakref
 from datetime import UTC, datetime, timedelta
 
 import fsspec.config
@@ -71,7 +72,8 @@ def test_a_failed_upload_leaves_no_parts(s3_server, s3_url, s3_proxy, failure):
         "a part": lambda request: request.query.get("partNumber") == "2",
         "the completion": lambda request: request.method == "POST" and "uploadId" in request.query,
     }
-    s3_proxy.fault_for = once(error_reply(403, "AccessDenied"), matches[failure])
+    denied = error_reply(403, "AccessDenied")
+    s3_proxy.fault_for = lambda request: denied if matches[failure](request) else None
     with pytest.raises(PermissionError), filesystem_for(s3_url).new_upload(f"{s3_url}/a") as upload:
         upload.write(bytes(17 << 20))
         if failure == "ours":
@@ -120,6 +122,49 @@ def test_an_upload_damaged_on_its_way_is_sent_again(minio, s3_server, s3_url, s3
     s3_proxy.fault_for = flip_a_byte
     write(filesystem_for(s3_url), f"{s3_url}/a", bytes(size))
     assert same(s3_server.get(f"{s3_url}/a"), bytes(size))
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, error_reply(400, "BadDigest"), Reply(200)], ids=str)
+def test_parts_that_repeat_a_request_survive_each_fault(
+    s3_server, s3_url, s3_proxy, configure, fault
+):
+    data = noise(11 << 20)
+    s3_proxy.fault_for = once(fault, lambda request: request.query.get("partNumber") == "2")
+    write(configure("s3", timeout=2, part_size=5 << 20, concurrency=1), f"{s3_url}/a", data)
+    assert same(s3_server.get(f"{s3_url}/a"), data)
+    parts = [request for request in s3_proxy.requests if "partNumber" in request.query]
+    assert parts[-1].headers["x-amz-checksum-crc32"] != parts[0].headers["x-amz-checksum-crc32"]
+    assert "amz-sdk-request" not in parts[-1].headers  # botocore adds it to those that it builds.
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"s3": {"payload_signing_enabled": True}},
+        {"request_checksum_calculation": "when_required"},
+        {"parameter_validation": True},
+    ],
+    ids=str,
+)
+def test_parts_obey_botocores_settings(s3_server, s3_url, s3_proxy, configure, config):
+    data = noise(11 << 20)
+    fs = configure("s3", config_kwargs=config, part_size=5 << 20, concurrency=1)
+    write(fs, f"{s3_url}/a", data)
+    assert same(s3_server.get(f"{s3_url}/a"), data)
+    assert [r.status for r in s3_proxy.requests if "partNumber" in r.query] == [200] * 3
+
+
+def test_a_finished_upload_keeps_no_buffer(s3_url, monkeypatch):
+    mappings, send = [], ObjectUpload.write_part
+
+    def note_and_send(upload, number, offset, data, last):
+        mappings.append(weakref.ref(data.obj))
+        send(upload, number, offset, data, last)
+
+    monkeypatch.setattr(ObjectUpload, "write_part", note_and_send)
+    with filesystem_for(s3_url).new_upload(f"{s3_url}/a") as upload:
+        upload.write(bytes(17 << 20))
+    assert [mapping() for mapping in mappings] == [None] * 3
 
 
 def test_a_large_copy_goes_in_parts_and_repeats_only_a_failed_one(
