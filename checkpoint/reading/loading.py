@@ -1,8 +1,6 @@
 """Reading in one call, including the functions of `tf.train`."""
 
-import itertools
 import logging
-import random
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -15,6 +13,7 @@ from tffs.checkpoint.formats.store import decode_name
 from tffs.checkpoint.reading import sources
 from tffs.checkpoint.reading.reader import CheckpointReader, Name
 from tffs.checkpoint.tensors import frameworks
+from tffs.runtime.retrying import retry
 from tffs.vfs import disk_cache
 
 _Result = TypeVar("_Result")
@@ -26,15 +25,12 @@ def with_reader(
     path: uri.PathLike, read: Callable[[CheckpointReader], _Result], verify: bool = True
 ) -> _Result:
     """Calls `read` on the checkpoint, and starts over a few times if a save replaces it."""
-    for attempt in itertools.count(1):
-        try:
-            with CheckpointReader(path, verify=verify) as reader:
-                return read(reader)
-        except errors.ReplacedError:
-            if attempt == _ATTEMPTS:
-                raise
-            time.sleep(random.SystemRandom().uniform(0, 0.01 * attempt))
-    raise AssertionError
+
+    def attempt() -> _Result:
+        with CheckpointReader(path, verify=verify) as reader:
+            return read(reader)
+
+    return retry(attempt, (errors.ReplacedError,), _ATTEMPTS)
 
 
 def load(

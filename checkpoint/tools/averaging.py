@@ -4,9 +4,8 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,9 +23,10 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tensors.values import Chunked
 from tffs.checkpoint.tools import saved_models, saving
-from tffs.checkpoint.tools.streaming import Results, blocks, parts_of_next, stream
+from tffs.checkpoint.tools.streaming import Sources, Work, blocks, result_pool, stream
 from tffs.checkpoint.tools.tables import find_tables, find_unequal, read_whole, row_order
 from tffs.checkpoint.writing import destinations
+from tffs.runtime.pool import ArrayPool
 
 _STEP = re.compile(r"(?<=[-_=.])[0-9]+")
 _SPARSE_INDICES = re.compile(r"(?:^|/)sparse_(?:compressed_|plain_)?indices$")
@@ -60,44 +60,31 @@ def average(
     factors = [math.ldexp(weight, 1 - math.frexp(max(factors))[1]) for weight in factors]
     target = destinations.check(destination, overwrite)
     with contextlib.ExitStack() as stack:
-        readers, factors = _open_each_once(stack, sources, factors, weights is not None)
-        last = readers[-1]
+        weighed = _open_each_once(stack, sources, factors, weights is not None)
+        *others, last = weighed
         saved_models.check_destination(target.prefix, last)
-        infos = {info.name: info for info in last.infos()}
-        pairings = [_pair_alike(last, infos, reader) for reader in readers]
-        keys = [pairing.keys for pairing in pairings]
-        floats = {key: info for key, info in infos.items() if _is_averaged(info.dtype)}
-        unshared = [key for key in floats if not all(key in paired for paired in keys)]
-        for key in unshared:
-            del floats[key]
-        _check_not_quantized(readers, keys, infos)
-        _check_sparse_alike(readers, keys, infos)
-        tables = _reordered_tables(readers, keys, floats, factors)
-        ordered = saving.in_write_order(target, (i for i in infos.values() if i.name not in tables))
-        streamed = [info for info in ordered if info.name in floats]
-        copied = [info for info in ordered if info.name not in floats]
-        results = Results()
-        averaging = stream(readers, streamed, progress, partial(_mean, factors, results), keys)
-        means = results.recycling(stack.enter_context(averaging))
-        rest = stack.enter_context(stream([last], copied))
-        turns = (parts_of_next(means if info.name in floats else rest) for info in ordered)
+        infos, names = {info.name: info for info in last.infos()}, last.names(strict=True)
+        pairings = {reader: _pair_alike(last, infos, reader) for reader in others}
+        shared = set(infos).intersection(*(pairing.keys for pairing in pairings.values()))
+        keys = {r: one.keys for r, one in pairings.items()} | {last: {key: key for key in infos}}
+        _check_unaveraged_alike(keys, last, infos, shared)
+        floats = {key for key, info in infos.items() if _is_averaged(info.dtype)}
+        averaged = floats & shared
+        mean = partial(_mean, list(weighed.values()), result_pool())
+        tables = _reordered_tables(keys, last, averaged, mean)
+        of_averaged = {reader: {key: keys[reader][key] for key in averaged} for reader in others}
+        read = partial(stream, keys | of_averaged, progress=progress, work=mean)
         path = saving.write_checkpoint(
-            target,
-            {info.name: info for info in ordered},
-            chain.from_iterable(turns),
-            at_hand=tables,
-            metadata=last.metadata,
-            max_shard_size=max_shard_size,
-            sources=readers,
+            target, [last, *others], infos.values(), read, tables, max_shard_size
         )
-        notes = saving.notes_on_meta(last) + saved_models.notes_on_program(last, target.prefix)
-        notes += max((pairing.notes(last.names()) for pairing in pairings[:-1]), default=[])
-        if unshared:
+        notes = saving.notes_on_graphs(last, target.prefix)
+        notes += max((pairing.notes(names) for pairing in pairings.values()), default=[])
+        if floats - shared:
             notes.append(
                 "optimizer state that some sources lack is taken from the last, unchanged, and so "
                 "are Python values that the sources do not have alike"
             )
-    return saving.summarize(path, infos.values(), notes, readers)
+    return saving.summarize(path, infos.values(), notes, weighed)
 
 
 def _is_averaged(dtype: DType) -> bool:
@@ -109,7 +96,7 @@ def _open_each_once(
     sources: Sequence[uri.PathLike],
     weights: list[float],
     are_weights_given: bool,
-) -> tuple[list[CheckpointReader], list[float]]:
+) -> dict[CheckpointReader, float]:
     """Returns the distinct checkpoints with their weights, and puts a run's steps in order.
 
     A shell expands `run/ckpt-*` to every file of each checkpoint, with step 10 before step 9.
@@ -125,7 +112,7 @@ def _open_each_once(
     chosen = list(opened.values())
     if len({_STEP.sub("", paths.absolute(reader.prefix)) for reader, _ in chosen}) == 1:
         chosen.sort(key=lambda one: natural_key(paths.absolute(one[0].prefix)))
-    return [reader for reader, _ in chosen], [weight for _, weight in chosen]
+    return dict(chosen)
 
 
 def _pair_alike(
@@ -133,16 +120,18 @@ def _pair_alike(
 ) -> Pairing:
     """Pairs `last` with `reader`, which may differ only in optimizers and Python values."""
     ours, theirs = last.names(strict=True), reader.names(strict=True)
-    if reader is last:
-        return Pairing({key: key for key in infos}, [])
     pairing, other = pair(ours, theirs), uri.redact(last.prefix)
 
     def unlike(name: str, cause: str) -> errors.TffsError:
         advice = "`tffs diff` lists what differs, and `tffs edit` can drop it"
         return errors.InvalidArgumentError(f"{cause}; {advice}", reader.prefix, name)
 
-    for key in sorted(set(reader).difference(pairing.keys.values(), [OBJECT_GRAPH_KEY])):
-        if key not in theirs.optimizer_keys and not _is_python_value(theirs, key):
+    def is_needed(names: Names, key: str) -> bool:
+        is_extra = key == OBJECT_GRAPH_KEY or key in names.optimizer_keys
+        return not (is_extra or _is_python_value(names, key))
+
+    for key in sorted(set(reader).difference(pairing.keys.values())):
+        if is_needed(theirs, key):
             raise unlike(theirs.name_of(key), f"{other} lacks it")
     for key, info in infos.items():
         if key in pairing.keys:
@@ -152,9 +141,7 @@ def _pair_alike(
                     kinds = [f"{one.dtype.name} {list(one.shape)}" for one in (found, info)]
                     raise unlike(ours.name_of(key), f"it is {kinds[0]}, but {kinds[1]} in {other}")
                 del pairing.keys[key]
-        elif not (
-            key == OBJECT_GRAPH_KEY or key in ours.optimizer_keys or _is_python_value(ours, key)
-        ):
+        elif is_needed(ours, key):
             raise unlike(ours.name_of(key), f"it is missing, but {other} has it")
     saving.check_not_guessed(ours, pairing.guessed, last, reader)
     return pairing
@@ -172,11 +159,14 @@ def _is_python_value(names: Names, key: str) -> bool:
     return names.graph.nodes[names.owners[key].node_id].python_type not in ARRAY_TYPES
 
 
-def _check_not_quantized(
-    readers: list[CheckpointReader], keys: list[dict[str, str]], infos: Mapping[str, TensorInfo]
+def _check_unaveraged_alike(
+    keys: Sources, last: CheckpointReader, infos: Mapping[str, TensorInfo], shared: set[str]
 ) -> None:
-    """Refuses integer weights that differ, which would go with the mean of their scales."""
-    names = readers[-1].names()
+    """Refuses integers that differ, if they give averaged values their meaning.
+
+    Quantized weights go with their scales, and a PyTorch sparse tensor's indices with its values.
+    """
+    names = last.names()
 
     def has_scale(info: TensorInfo) -> bool:
         name = names.name_of(info.name).replace("/_kernel", "/kernel")
@@ -184,45 +174,33 @@ def _check_not_quantized(
         if len(info.shape) > 1:
             layer = re.sub(r"[^/.]*\Z", "", name)
             scales += [layer + scale for scale in _SCALE_NAMES]
-            if readers[-1].format in ("keras", "hdf5"):  # These know a scale only by its position.
+            if last.format in ("keras", "hdf5"):  # These know a scale only by its position.
                 scales += [layer + position for position in "12" if layer + position != name]
         return any(names.key_of(scale) in infos for scale in scales)
 
-    weights = [
-        info
-        for key, info in infos.items()
-        if "int" in info.dtype.name and has_scale(info)
-        if all(key in paired for paired in keys)
-    ]
-    if unequal := find_unequal(readers, keys, weights):
-        cause = "it is quantized, and differs between the sources; average them before quantizing"
-        raise errors.InvalidArgumentError(cause, readers[-1].prefix, names.name_of(min(unequal)))
+    def check(checked: Iterable[TensorInfo], cause: str) -> None:
+        if unequal := find_unequal(keys, [info for info in checked if info.name in shared]):
+            raise errors.InvalidArgumentError(cause, last.prefix, names.name_of(min(unequal)))
 
-
-def _check_sparse_alike(
-    readers: list[CheckpointReader], keys: list[dict[str, str]], infos: Mapping[str, TensorInfo]
-) -> None:
-    """Refuses PyTorch's sparse tensors if their values stand for different elements."""
-    shared = (info for key, info in infos.items() if all(key in paired for paired in keys))
-    indices = [info for info in shared if _SPARSE_INDICES.search(info.name)]
-    if indices and (unequal := find_unequal(readers, keys, indices)):
-        cause = "a sparse tensor has other elements in each source; `tffs edit` can drop it"
-        raise errors.InvalidArgumentError(cause, readers[-1].prefix, min(unequal))
+    check(
+        (info for info in infos.values() if "int" in info.dtype.name and has_scale(info)),
+        "it is quantized, and differs between the sources; average them before quantizing",
+    )
+    check(
+        (info for info in infos.values() if _SPARSE_INDICES.search(info.name)),
+        "a sparse tensor has other elements in each source; `tffs edit` can drop it",
+    )
 
 
 def _reordered_tables(
-    readers: list[CheckpointReader],
-    keys: list[dict[str, str]],
-    floats: Mapping[str, TensorInfo],
-    weights: list[float],
+    keys: Sources, last: CheckpointReader, averaged: set[str], mean: Work
 ) -> dict[str, Chunked]:
     """Returns the mean values of each table whose rows are not in one order in all the sources."""
-    last = readers[-1]
-    tables = {k: v for k, v in find_tables(last.names(), last.info).items() if v in floats}
+    tables = {k: v for k, v in find_tables(last.names(), last.info).items() if v in averaged}
 
-    def mean(table: str, values: TensorInfo) -> Iterator[Array]:
+    def mean_of(table: str, values: TensorInfo) -> Iterator[Array]:
         wanted, arrays = read_whole(last, table), []
-        for reader, paired in zip(readers, keys, strict=True):
+        for reader, paired in keys.items():
             if (order := row_order(read_whole(reader, paired[table]), wanted)) is None:
                 raise errors.InvalidArgumentError(
                     f"this table has other keys than in {uri.redact(last.prefix)}, so its values "
@@ -231,18 +209,20 @@ def _reordered_tables(
                     last.names().name_of(table),
                 )
             arrays.append(read_whole(reader, paired[values.name])[order])
-        yield _mean(weights, Results(), values, 0, *arrays)
+        yield mean(values, 0, *arrays)
 
-    unequal = find_unequal(readers, keys, list(map(last.info, tables)))
-    infos = {table: floats[tables[table]] for table in sorted(unequal)}
-    return {one.name: Chunked(one.dtype, one.shape, mean(k, one)) for k, one in infos.items()}
+    unequal = find_unequal(keys, list(map(last.info, tables)))
+    infos = {table: last.info(tables[table]) for table in sorted(unequal)}
+    return {one.name: Chunked(one.dtype, one.shape, mean_of(k, one)) for k, one in infos.items()}
 
 
 def _mean(
-    weights: list[float], results: Results, info: TensorInfo, _start: int, *arrays: Array
+    weights: list[float], pool: ArrayPool, info: TensorInfo, _start: int, *arrays: Array
 ) -> Array:
+    if len(arrays) == 1:  # It is read from the last source alone.
+        return arrays[0]
     wide: Any = _WIDER.get(info.dtype.name, np.float64)
-    result, total = results.empty(arrays[0].shape, info.dtype), math.fsum(weights)
+    result, total = pool.empty(arrays[0].shape, info.dtype.dtype), math.fsum(weights)
     with np.errstate(all="ignore"):
         for _, out, first, *others in blocks(result, *arrays):
             accumulated = first.astype(wide)

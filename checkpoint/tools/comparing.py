@@ -179,7 +179,7 @@ def _compare_all(
 ) -> Iterator[tuple[str, _Findings]]:
     """Yields each key of `comparable` with its findings. Tables compare by key."""
     streamed = {key: (one.a, one.b) for key, one in comparable.items() if one.a and one.b}
-    readers, keys_by_reader = [first, second], [{}, pairing.keys]
+    sources = {first: {key: key for key in pairing.keys}, second: pairing.keys}
     tables = {
         table: values
         for table, values in find_tables(first.names(), first.info).items()
@@ -187,7 +187,7 @@ def _compare_all(
         and not streamed.keys().isdisjoint((table, values))
         and _kind(first.info(table), second.info(pairing.keys[table]), False) == "values"
     }
-    for table in find_unequal(readers, keys_by_reader, list(map(first.info, tables))):
+    for table in find_unequal(sources, list(map(first.info, tables))):
         order = row_order(read_whole(second, pairing.keys[table]), read_whole(first, table))
         for key in streamed.keys() & {table, tables[table]} if order is not None else ():
             theirs = read_whole(second, pairing.keys[key])[order]
@@ -205,7 +205,7 @@ def _compare_all(
     infos = [a if a.nbytes >= b.nbytes else b._replace(name=a.name) for a, b in streamed.values()]
     for sums_all in False, True:
         mixed, results, work = [], [], partial(compare, sums_all=sums_all)
-        with stream(readers, infos, None if sums_all else progress, work, keys_by_reader) as parts:
+        with stream(sources, infos, None if sums_all else progress, work) as parts:
             for part in parts:
                 results.append(part.result)
                 if part.is_last:

@@ -10,9 +10,9 @@ from tffs.checkpoint.objects.graph_editing import GraphEditor
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
-from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tools import saved_models, saving
 from tffs.checkpoint.tools.streaming import stream
+from tffs.checkpoint.tools.tables import read_whole
 from tffs.checkpoint.writing import destinations
 from tffs.checkpoint.writing.writer import checked_shard_size
 
@@ -43,21 +43,12 @@ def convert(
         saved_models.check_destination(target.prefix, reader, layout)
         at_hand = {}
         if notes and (names := reader.names(strict=True)).graph:
-            graph = GraphEditor(names, set(kept)).serialized()
-            at_hand[OBJECT_GRAPH_KEY] = graph
-        notes += saving.notes_on_meta(reader) + saved_models.notes_on_program(reader, target.prefix)
-        streamed = saving.in_write_order(target, [i for i in infos if i.name not in at_hand])
-        with stream([reader], streamed, progress) as parts:
-            path = saving.write_checkpoint(
-                target,
-                {info.name: info for info in streamed},
-                parts,
-                at_hand=at_hand,
-                metadata=reader.metadata,
-                max_shard_size=max_shard_size,
-                keep_keys=keep_keys,
-                sources=[reader],
-            )
+            at_hand[OBJECT_GRAPH_KEY] = GraphEditor(names, kept).serialized()
+        notes += saving.notes_on_graphs(reader, target.prefix)
+        read = partial(stream, reader, progress=progress)
+        path = saving.write_checkpoint(
+            target, [reader], infos, read, at_hand, max_shard_size, keep_keys=keep_keys
+        )
     return saving.summarize(path, infos, notes, [reader])
 
 
@@ -66,13 +57,10 @@ def _supported(
 ) -> tuple[list[TensorInfo], list[str]]:
     """Returns the tensors that the destination's format can hold, and a note on each other."""
     objection = registry.for_writing(destination).load(destination).objection
-
-    def values(name: str) -> Array:
-        return reader.get_tensors(name)[name]
-
     infos, refused = reader.infos(), {}
     for info in infos:
-        reason = objection(info, partial(values, info.name)) if is_text(info.name) else "its name"
+        values = partial(read_whole, reader, info.name)
+        reason = objection(info, values) if is_text(info.name) else "its name"
         if reason and info.name != OBJECT_GRAPH_KEY:
             refused[info.name] = f"{info.name!r} ({reason})"
     if refused and not skip_unsupported:

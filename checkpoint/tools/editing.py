@@ -1,7 +1,7 @@
 """Selecting, dropping, replacing, renaming, casting and re-sharding tensors."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
@@ -19,7 +19,7 @@ from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
-from tffs.checkpoint.tools.streaming import Results, blocks
+from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
 from tffs.checkpoint.tools.tables import find_tables
 from tffs.checkpoint.writing import destinations
 from tffs.checkpoint.writing.attachments import DeclinedError
@@ -130,47 +130,38 @@ def edit(
         new_names = Names(list(keys.values()), new_graph, target.prefix)
         by_new_key = {info.name: info for info in after.values()}
         saved_models.check_destination(target.prefix, reader, (new_names, by_new_key))
-        old_keys = {info.name: key for key, info in after.items() if key not in at_hand}
-        ordered = saving.in_write_order(target, (after[key] for key in old_keys.values()))
-        streamed, path = [old_keys[info.name] for info in ordered], target.prefix
-
-        results = Results()
+        old_keys, path, pool = {new: key for key, new in keys.items()}, target.prefix, result_pool()
 
         def converted(info: TensorInfo, _start: int, values: Array) -> Array:
             if info.name not in casts:
                 return values
-            result = results.empty(values.shape, casts[info.name])
+            result = pool.empty(values.shape, casts[info.name].dtype)
             with errors.at(reader.prefix, info.name):
                 for _, out, block in blocks(result, values):
                     copy_values(out, block)
             return result
 
-        notes += saving.notes_on_meta(reader) + saved_models.notes_on_program(reader, target.prefix)
+        notes += saving.notes_on_graphs(reader, target.prefix)
         if strip_optimizer:
             notes += _notes_on_stranded(names, keys)
         if casts:
             notes.append("TensorFlow restores a tensor only into a variable of the same dtype")
 
+        def read(infos: list[TensorInfo]) -> contextlib.AbstractContextManager[Iterator[Part]]:
+            in_order = {key: origins[key] for key in (old_keys[info.name] for info in infos)}
+            return replacing.stream_from(in_order, progress, converted)
+
         def write(stretches: editing_in_store.Stretches | None) -> str:
-            moved = [key for key in streamed if not stretches or key not in stretches.taken]
-            in_order = {key: origins[key] for key in moved}
-            with replacing.stream_from(in_order, progress, converted) as parts:
-                return saving.write_checkpoint(
-                    target,
-                    {after[key].name: after[key] for key in moved},
-                    results.recycling(parts),
-                    at_hand=at_hand,
-                    metadata=reader.metadata,
-                    max_shard_size=max_shard_size,
-                    sources=readers,
-                    attachment=stretches,
-                )
+            moved = [after[key] for key in keys if not stretches or key not in stretches.taken]
+            return saving.write_checkpoint(
+                target, readers, moved, read, at_hand, max_shard_size, attachment=stretches
+            )
 
         if not dry_run:
             is_dropping, stretches = len(keys) < len(before), None
             keeps_values = not (casts or any(origin.steps for origin in origins.values()))
             if (renames or is_dropping) and keeps_values and max_shard_size is None:
-                new_keys = {key: keys[key] for key in streamed}
+                new_keys = {key: new for key, new in keys.items() if key not in at_hand}
                 stretches = editing_in_store.plan(reader, target, new_keys, is_dropping)
             try:
                 path = write(stretches)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats.progress import Meter, Progress
+from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects import optimizers
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
@@ -17,7 +17,8 @@ from tffs.checkpoint.objects.pairing import pair
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tools.saving import check_not_guessed
-from tffs.checkpoint.tools.streaming import Part, Work, parts_of_next, stream
+from tffs.checkpoint.tools.streaming import Part, Work, stream
+from tffs.checkpoint.tools.tables import read_whole
 from tffs.checkpoint.writing.writer import Writer
 
 Function = Callable[[str, Array], Any]
@@ -161,7 +162,7 @@ def transformed(
 
 def _apply(functions: list[Function], names: Names, key: str, origin: Origin, to: Writer) -> bool:
     """Returns whether there was a result to write."""
-    value = stored = origin.reader.get_tensors(origin.info.name)[origin.info.name]
+    value = stored = read_whole(origin.reader, origin.info.name)
     stored.flags.writeable = False  # A change in place would be taken for no change.
     for function in functions:
         try:
@@ -180,33 +181,12 @@ def _apply(functions: list[Function], names: Names, key: str, origin: Origin, to
     return True
 
 
-@contextlib.contextmanager
 def stream_from(
     origins: Mapping[str, Origin], progress: Progress | None, work: Work
-) -> Iterator[Iterator[Part]]:
-    """As `stream`, for tensors of several readers. Each goes by its key in `origins`."""
-    by_reader: dict[CheckpointReader, dict[str, TensorInfo]] = defaultdict(dict)
+) -> contextlib.AbstractContextManager[Iterator[Part]]:
+    """As `stream`. Each tensor goes by its key in `origins`."""
+    sources: dict[CheckpointReader, dict[str, str]] = defaultdict(dict)
     for key, origin in origins.items():
-        by_reader[origin.reader][key] = origin.info
-    meter = Meter(progress, sum(origin.info.nbytes for origin in origins.values()))
-
-    def reporter() -> Progress:
-        reported = 0
-
-        def report(done: int, _total: int) -> None:
-            nonlocal reported
-            meter.advance(done - reported)
-            reported = done
-
-        return report
-
-    with contextlib.ExitStack() as stack:
-        streams = {}
-        for reader, infos in by_reader.items():
-            renamed = [i if i.name == key else i._replace(name=key) for key, i in infos.items()]
-            keys = {key: info.name for key, info in infos.items() if info.name != key}
-            streams[reader] = stack.enter_context(
-                stream([reader], renamed, reporter(), work, [keys])
-            )
-        yield (part for one in origins.values() for part in parts_of_next(streams[one.reader]))
-    meter.finish()
+        sources[origin.reader][key] = origin.info.name
+    infos = [i if i.name == key else i._replace(name=key) for key, (_, i, _) in origins.items()]
+    return stream(sources, infos, progress, work)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tensors.values import Chunked
-from tffs.checkpoint.tools.streaming import Part, parts_of_next
+from tffs.checkpoint.tools import saved_models
+from tffs.checkpoint.tools.streaming import Part
 from tffs.checkpoint.writing.attachments import Attachment
 from tffs.checkpoint.writing.destinations import Destination, FileDestination
 from tffs.checkpoint.writing.saving import export, export_order, save_bundle
@@ -45,12 +46,14 @@ def summarize(
     return Written(path, len(infos), sum(info.nbytes for info in infos), notes, prefixes)
 
 
-def notes_on_meta(reader: CheckpointReader) -> list[str]:
+def notes_on_graphs(reader: CheckpointReader, destination: str) -> list[str]:
+    """Returns notes on a TF1 graph or a SavedModel's program, which a rewrite leaves behind."""
+    notes = saved_models.notes_on_program(reader, destination)
     # Without the right to list, S3 answers "denied" for a missing file.
     with contextlib.suppress(errors.PermissionDeniedError):
         if reader.format in ("V1", "V2") and paths.is_file(meta := listing.meta_of(reader.prefix)):
-            return [f"{uri.redact(meta)}, the TF1 graph, is neither copied nor changed"]
-    return []
+            notes.insert(0, f"{uri.redact(meta)}, the TF1 graph, is neither copied nor changed")
+    return notes
 
 
 def check_not_guessed(
@@ -83,30 +86,27 @@ def real_place(reader: CheckpointReader) -> str:
     return uri.join(folder if uri.parse(folder)[0] else os.path.realpath(folder), name)
 
 
-def in_write_order(destination: Destination, infos: Iterable[TensorInfo]) -> list[TensorInfo]:
-    """Returns tensors, as they will be written, in the order in which to stream them."""
-    return export_order(infos) if isinstance(destination, FileDestination) else list(infos)
-
-
 def write_checkpoint(
     destination: Destination,
-    infos: Mapping[str, TensorInfo],
-    parts: Iterator[Part],
-    *,
-    at_hand: Mapping[str, Any] | None = None,
-    metadata: Mapping[str, Any],
+    sources: Sequence[CheckpointReader],
+    infos: Iterable[TensorInfo],
+    open_stream: Callable[[list[TensorInfo]], contextlib.AbstractContextManager[Iterator[Part]]],
+    at_hand: Mapping[str, Any],
     max_shard_size: int | None,
+    *,
     keep_keys: bool = False,
-    sources: Iterable[CheckpointReader] = (),
     attachment: Attachment | None = None,
 ) -> str:
-    """Saves the tensors of `infos` and those `at_hand`, and returns the path.
+    """Saves the tensors `at_hand`, streams the others of `infos`, and returns the path.
 
-    `infos` and `parts` are `in_write_order`. The result is no more readable than `sources`.
+    The result has the metadata of the first source, and is no more readable than any.
     """
-    tensors = _Streamed(infos, parts, at_hand or {})
-    files = [url for reader in sources for url in reader.files()]
-    with errors.at(destination.prefix):
+    streamed = [info for info in infos if info.name not in at_hand]
+    if isinstance(destination, FileDestination):
+        streamed = export_order(streamed)
+    metadata, files = sources[0].metadata, [url for reader in sources for url in reader.files()]
+    with open_stream(streamed) as parts, errors.at(destination.prefix):
+        tensors = _Streamed({info.name: info for info in streamed}, parts, at_hand)
         if isinstance(destination, FileDestination):
             return export(destination, tensors, metadata, max_shard_size, keep_keys, files)
         begin = partial(destination.begin, files)
@@ -148,4 +148,7 @@ class _Streamed(Mapping[str, Any]):
         if name != next(self._turns):
             raise errors.InternalError("it was streamed out of the order of writing", tensor=name)
         self._is_consuming = True
-        yield from (part.result for part in parts_of_next(self._parts))
+        for part in self._parts:
+            yield part.result
+            if part.is_last:
+                return

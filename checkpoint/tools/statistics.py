@@ -194,7 +194,7 @@ def stats(
         infos = map(reader.info, names.chosen(select, exclude))
         numeric = [info for info in infos if info.dtype.size]
         tally = _Tally()
-        with stream([reader], numeric, progress, _tally_part) as parts:
+        with stream(reader, numeric, progress, _tally_part) as parts:
             for part in parts:
                 for block in part.result:
                     tally.add(block)

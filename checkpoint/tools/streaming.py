@@ -5,12 +5,10 @@ tensor is verified with its last part, so nothing may be published before the st
 """
 
 import contextlib
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +17,16 @@ from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors import boxes
-from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
+from tffs.checkpoint.tensors.dtypes import Array
 from tffs.registry import filesystem_for
 from tffs.runtime import parallel
 from tffs.runtime.memory import STREAM_BUDGET
+from tffs.runtime.pool import ArrayPool
 
 Work = Callable[..., Any]
-"""Takes a `TensorInfo`, the count of elements before the part, and an array from each reader."""
+"""Takes a `TensorInfo`, the count of elements before the part, and an array from each source."""
+Sources = Mapping[CheckpointReader, Mapping[str, str]]
+"""For each reader, its keys for the tensors that are read from it, by their names in the stream."""
 
 BLOCK_LENGTH = 1 << 17
 """Elements to compute on at once: few enough that the temporaries stay in the CPU's cache."""
@@ -42,7 +43,6 @@ class Part(NamedTuple):
     info: TensorInfo
     is_last: bool
     result: Any
-    """If it is an array that was read, it is valid only until the next part is taken."""
 
 
 class _Job(NamedTuple):
@@ -60,17 +60,15 @@ def unchanged(_info: TensorInfo, _start: int, values: Array) -> Array:
 
 @contextlib.contextmanager
 def stream(
-    readers: Sequence[CheckpointReader],
+    sources: CheckpointReader | Sources,
     infos: Sequence[TensorInfo],
     progress: Progress | None = None,
     work: Work = unchanged,
-    keys: Sequence[Mapping[str, str]] = (),
 ) -> Iterator[Iterator[Part]]:
-    """The parts of these tensors. No read starts before the first part is wanted.
-
-    `keys` has, for each reader, its key for any tensor that it stores under another.
-    """
-    schedule = _Schedule(readers, keys or [{}] * len(readers), work)
+    """The parts of these tensors. No read starts before the first part is wanted."""
+    if isinstance(sources, CheckpointReader):
+        sources = {sources: {info.name: info.name for info in infos}}
+    schedule = _Schedule(sources, work)
     pipeline: parallel.Pipeline[Any] = parallel.Pipeline(schedule.threads)
 
     def parts() -> Iterator[Part]:
@@ -104,62 +102,27 @@ def blocks(*arrays: Array) -> Iterator[tuple[Any, ...]]:
         yield start, *(array[start : start + BLOCK_LENGTH] for array in flat)
 
 
-def parts_of_next(parts: Iterator[Part]) -> Iterator[Part]:
-    """Yields the parts of the tensor whose turn it is."""
-    for part in parts:
-        yield part
-        if part.is_last:
-            return
-
-
-class Results:
-    """A pool of buffers for results. Reusing one is faster than touching fresh pages."""
-
-    def __init__(self, max_spare: int = 2 * _MAX_LOCAL_THREADS + 1) -> None:
-        self._lent: dict[int, Array] = {}
-        self._spare: deque[Array] = deque(maxlen=max_spare)
-
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        nbytes = math.prod(shape) * dtype.size
-        try:
-            buffer = self._spare.pop()
-        except IndexError:
-            buffer = None
-        if buffer is None or len(buffer) < nbytes:
-            buffer = np.empty(nbytes, np.uint8)
-        array: Array = np.ndarray(shape, dtype.dtype, buffer)
-        self._lent[id(array)] = buffer
-        return array
-
-    def recycling(self, parts: Iterator[Part]) -> Iterator[Part]:
-        """Takes back each part's memory when the next is wanted."""
-        for part in parts:
-            yield part
-            self.release(part.result)
-
-    def release(self, array: object) -> None:
-        if (buffer := self._lent.pop(id(array), None)) is not None:
-            self._spare.append(buffer)
+def result_pool() -> ArrayPool:
+    """Returns a pool for the arrays that a `Work` makes."""
+    return ArrayPool(2 * _MAX_LOCAL_THREADS + 1)
 
 
 class _Schedule:
     """Cuts tensors into jobs that fit the memory budget. The readers plan each job's reads."""
 
-    def __init__(
-        self, readers: Sequence[CheckpointReader], keys: Sequence[Mapping[str, str]], work: Work
-    ) -> None:
-        self._readers = list(zip(readers, keys, strict=True))
+    def __init__(self, sources: Sources, work: Work) -> None:
+        self._sources = sources
         self._work = work
-        capabilities = [filesystem_for(reader.prefix).capabilities for reader in readers]
+        capabilities = [filesystem_for(reader.prefix).capabilities for reader in sources]
         requests = max((one.concurrency for one in capabilities if one.remote), default=0)
         requests = min(requests, _MAX_REQUESTS)
         self.threads = requests or min(parallel.cpu_count(), _MAX_LOCAL_THREADS)
         self.window = requests or 2 * self.threads + 1
-        self.budget = STREAM_BUDGET // len(readers)
+        self.budget = STREAM_BUDGET // (len(sources) or 1)
         self._part_size = self.budget // self.window
         if not requests:
             self._part_size = min(self._part_size, _LOCAL_PART_SIZE)
-        self._buffers = Results(self.window * len(readers))
+        self._buffers = ArrayPool(self.window * len(sources))
         self._one_at_a_time = threading.Lock()
 
     def jobs(self, infos: Sequence[TensorInfo]) -> Iterator[_Job]:
@@ -181,41 +144,39 @@ class _Schedule:
     def _small(self, group: list[TensorInfo]) -> _Job:
         """Reads a group on any thread, but works on it in turn: that would hold the GIL anyway."""
 
-        def read_from(reader: CheckpointReader, keys: Mapping[str, str]) -> list[Array]:
-            wanted = [keys.get(info.name, info.name) for info in group]
-            return list(map(reader.get_tensors(wanted).__getitem__, wanted))
+        def read() -> dict[str, list[Array]]:
+            arrays: dict[str, list[Array]] = {info.name: [] for info in group}
+            for reader, keys in self._sources.items():
+                names = [name for name in arrays if name in keys]
+                loaded = reader.get_tensors([keys[name] for name in names]) if names else {}
+                for name in names:
+                    arrays[name].append(loaded[keys[name]])
+            return arrays
 
-        def read() -> list[list[Array]]:
-            return list(starmap(read_from, self._readers))
-
-        def finish(loaded: list[list[Array]]) -> Iterator[Part]:
-            for info, *arrays in zip(group, *loaded, strict=True):
-                yield Part(info, True, self._work(info, 0, *arrays))
+        def finish(arrays: dict[str, list[Array]]) -> Iterator[Part]:
+            return (Part(info, True, self._work(info, 0, *arrays[info.name])) for info in group)
 
         return _Job(sum(info.nbytes for info in group), read, finish)
 
     def _large(self, info: TensorInfo) -> Iterator[_Job]:
-        names = [(reader, keys.get(info.name, info.name)) for reader, keys in self._readers]
-        sweeps = [(reader.sweep(name), reader.info(name).dtype) for reader, name in names]
+        stored = [(r, keys[info.name]) for r, keys in self._sources.items() if info.name in keys]
+        sweeps = [(reader.sweep(key), reader.info(key).dtype.dtype) for reader, key in stored]
         is_direct = all(sweep.is_direct for sweep, _ in sweeps)
 
-        def read(box: boxes.Box, start: int) -> tuple[list[Array], Any]:
+        def read(box: boxes.Box, start: int) -> Any:
             arrays = []
             for sweep, dtype in sweeps:
                 if is_direct:
                     arrays.append(sweep.read(box, self._buffers.empty(box.shape, dtype)))
                 else:
                     with self._one_at_a_time:
-                        arrays.append(sweep.read(box, np.empty(box.shape, dtype.dtype)))
-            return arrays, self._work(info, start, *arrays)
+                        arrays.append(sweep.read(box, np.empty(box.shape, dtype)))
+            return self._work(info, start, *arrays)
 
-        def finish(is_last: bool, outcome: tuple[list[Array], Any]) -> Iterator[Part]:
-            arrays, result = outcome
+        def finish(is_last: bool, result: Any) -> Iterator[Part]:
             for sweep, _ in sweeps if is_last else ():
                 sweep.finish()
             yield Part(info, is_last, result)
-            for array in arrays:
-                self._buffers.release(array)
 
         start, width = 0, info.dtype.size
         strides = boxes.c_strides(info.shape, width)

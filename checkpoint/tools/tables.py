@@ -1,6 +1,6 @@
 """Lookup tables, whose rows TensorFlow saves in no particular order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
-from tffs.checkpoint.tools.streaming import stream
+from tffs.checkpoint.tools.streaming import Sources, stream
 
 
 def find_tables(names: Names, info_of: Callable[[str], TensorInfo]) -> dict[str, str]:
@@ -21,17 +21,13 @@ def find_tables(names: Names, info_of: Callable[[str], TensorInfo]) -> dict[str,
     return {k: v for k, v in names.tables.items() if is_table(info_of(k), info_of(v))}
 
 
-def find_unequal(
-    readers: Sequence[CheckpointReader],
-    keys: Sequence[Mapping[str, str]],
-    infos: Sequence[TensorInfo],
-) -> set[str]:
-    """Returns those of `infos` that differ between the readers. `keys` is as for `stream`."""
+def find_unequal(sources: Sources, infos: Sequence[TensorInfo]) -> set[str]:
+    """Returns those of `infos` that differ between the sources."""
 
     def are_equal(_info: TensorInfo, _start: int, first: Array, *others: Array) -> bool:
         return all(np.array_equal(first, other) for other in others)
 
-    with stream(readers, infos, None, are_equal, keys) as parts:
+    with stream(sources, infos, None, are_equal) as parts:
         return {part.info.name for part in parts if not part.result}
 
 

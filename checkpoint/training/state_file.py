@@ -1,8 +1,6 @@
 """Reading and changing a folder's state file, which holds the run's history."""
 
-import itertools
 import math
-import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +12,7 @@ from tffs.checkpoint.formats import state as state_format
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.reading import sources
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
+from tffs.runtime.retrying import retry
 from tffs.vfs import atomic
 from tffs.vfs.stamp import Stamp, stamp_of
 
@@ -158,21 +156,19 @@ def update_state(
     """
     fs = filesystem_for(directory)
     seen = seen if fs.supports("put_if_version") else None
-    for attempt in itertools.count(1):
+
+    def attempt() -> None:
+        nonlocal seen
         with atomic.locked(fs, directory):
-            try:
-                state, seen = seen or read_folder_state(directory, strict=strict), None
-                before, latest = state.snapshot(), state.latest
-                change(state)
-                if not state.times and state.set_aside and latest:
-                    state.put_last(latest, None)  # The notes need a valid file around them.
-                if state.snapshot() != before:
-                    _write(uri.join(directory, STATE_FILE_NAME), state)
-                return
-            except (errors.ConflictError, errors.ReplacedError):
-                if attempt == _ATTEMPTS:
-                    raise
-        parallel.pause(random.SystemRandom().uniform(0, 0.01 * attempt))
+            state, seen = seen or read_folder_state(directory, strict=strict), None
+            before, latest = state.snapshot(), state.latest
+            change(state)
+            if not state.times and state.set_aside and latest:
+                state.put_last(latest, None)  # The notes need a valid file around them.
+            if state.snapshot() != before:
+                _write(uri.join(directory, STATE_FILE_NAME), state)
+
+    retry(attempt, (errors.ConflictError, errors.ReplacedError), _ATTEMPTS)
 
 
 def is_locked(directory: str) -> bool:
