@@ -1,4 +1,7 @@
-"""Recognising the checkpoints in a folder's listing."""
+"""The scanner: recognising the checkpoints in a folder's listing.
+
+It sits below `training`, which builds on it, because opening a folder by its path needs it too.
+"""
 
 import contextlib
 import re
@@ -16,7 +19,10 @@ _NOT_TABLES = re.compile(
     r"\.(?:json|txt|md|py|ya?ml|csv|log|model|png|jpe?g|distcp)\Z|tfevents"
     r"|\A\.(?:git|tffs-)|\A(?:LICENSE|README)"
 )
-_ANY_FORMAT_SUFFIXES = ".ckpt", ".pkl", ".pt.tar", ".pth.tar"
+_ANY_FORMAT = re.compile(r"\.(?:ckpt|pkl|pth?\.tar)\Z|\Acheckpoint_[0-9]+\Z")
+_USUAL_NAMES = {
+    name for f in registry.FORMATS if f is not registry.ORBAX for name in f.folder_files
+}
 
 
 class Source(NamedTuple):
@@ -120,12 +126,12 @@ def find_other_formats(directory: str, children: Mapping[str, bool]) -> list[Sou
             continue
         if format and format.is_writable:
             found[url] = Source(url, file_format=format)
-        elif (format and format.module) or name.endswith(_ANY_FORMAT_SUFFIXES):
+        elif (format and format.module) or name in _USUAL_NAMES or _ANY_FORMAT.search(name):
             found[url] = None
             unsure.append(url)
 
     def probe(url: str) -> None:
-        with contextlib.suppress(errors.PermissionDeniedError):
+        with contextlib.suppress(errors.PermissionDeniedError, errors.NotFoundError):
             found[url] = by_content(url)
 
     filesystem_for(directory).run_requests(probe, unsure)

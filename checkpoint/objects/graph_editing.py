@@ -22,7 +22,14 @@ from tffs.checkpoint.objects.keys import (
     without_marks,
 )
 from tffs.checkpoint.objects.names import Names
-from tffs.checkpoint.objects.nodes import Graph, PathBudget, nodes_leading_to
+from tffs.checkpoint.objects.nodes import (
+    Graph,
+    PathBudget,
+    along,
+    nodes_leading_to,
+    reachable,
+    renumber,
+)
 from tffs.checkpoint.objects.renaming import Rename
 
 
@@ -57,7 +64,7 @@ class GraphEditor:
         needed: set[tuple[int, str]] = set()
         for node_id, path in (self._names.model_paths | self._names.stranded).items():
             if self._nodes[node_id].attributes:
-                needed.update(zip(self._along(path), path, strict=False))
+                needed.update(zip(along(self._edges, path), path, strict=False))
         for node_id in self._names.optimizers:
             edges = self._edges[node_id].items()
             self._edges[node_id] = {name: to for name, to in edges if (node_id, name) in needed}
@@ -108,26 +115,22 @@ class GraphEditor:
     def serialized(self) -> bytes:
         """Returns the graph without the objects that lost all their values, renumbered."""
         with_values = self._cut_emptied()
-        numbers: dict[int, int] = {}
+
+        def successors(node_id: int) -> Iterator[int]:
+            yield from self._edges[node_id].values()
+            yield from (s.original_variable_node_id for s in self._nodes[node_id].slot_variables)
+
         owning = [node_id for node_id, node in enumerate(self._nodes) if node.attributes]
-        for start in [0, *owning] if self._nodes else []:
-            queue = [start]
-            for node_id in queue:
-                if node_id not in numbers:
-                    numbers[node_id] = len(numbers)
-                    queue += self._edges[node_id].values()
-                    slots = self._nodes[node_id].slot_variables
-                    queue += (slot.original_variable_node_id for slot in slots)
+        kept = reachable([0] if self._nodes else [], successors) | reachable(owning, successors)
+        numbers = {node_id: number for number, node_id in enumerate(kept)}
         message = messages.new("ObjectGraph")
         for node_id in numbers:
             node = message.nodes.add()
             node.CopyFrom(self._nodes[node_id])
             del node.children[:]
             for name, child in self._edges[node_id].items():
-                node.children.add(node_id=numbers[child], local_name=name)
-            for slot in node.slot_variables:
-                slot.original_variable_node_id = numbers[slot.original_variable_node_id]
-                slot.slot_variable_node_id = numbers[slot.slot_variable_node_id]
+                node.children.add(node_id=child, local_name=name)
+            renumber(node, numbers)
             if node.HasField("has_checkpoint_values"):
                 node.has_checkpoint_values.value = node_id in with_values
         return bytes(message.SerializeToString())
@@ -185,18 +188,9 @@ class GraphEditor:
                 holders += node_id, *(s.original_variable_node_id for s in node.slot_variables)
         return nodes_leading_to(holders, self._edges)
 
-    def _along(self, path: Path) -> Iterator[int]:
-        """Yields the root, and each node on a path for as far as the path exists."""
-        node_id: int | None = 0
-        names = iter(path)
-        while node_id is not None:
-            yield (node_id := self._current(node_id))
-            name = next(names, None)
-            node_id = None if name is None else self._edges[node_id].get(name)
-
     def _is_reached(self, key: str) -> bool:
         owner, path = self._names.owners.get(key), path_of(self.keys[key])
-        return owner is not None and list(self._along(path))[len(path) :] == [owner.node_id]
+        return owner is not None and along(self._edges, path)[len(path) :] == [owner.node_id]
 
     def _current(self, node_id: int) -> int:
         while node_id in self._merged:

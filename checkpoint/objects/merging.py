@@ -6,6 +6,7 @@ from typing import Any
 from tffs import errors
 from tffs.checkpoint import messages
 from tffs.checkpoint.objects.keys import Path
+from tffs.checkpoint.objects.nodes import renumber
 
 
 def merge_graphs(graphs: Sequence[bytes]) -> bytes:
@@ -45,11 +46,7 @@ def _add(merged: Any, top: dict[str, int], nodes: Any, rank: int) -> None:
     ids.update(zip(new, range(len(merged), len(merged) + len(new)), strict=True))
     for own in new:
         merged.append(nodes[own])
-        for child in merged[-1].children:
-            child.node_id = ids[child.node_id]
-        for slot in merged[-1].slot_variables:
-            slot.original_variable_node_id = ids[slot.original_variable_node_id]
-            slot.slot_variable_node_id = ids[slot.slot_variable_node_id]
+        renumber(merged[-1], ids)
     for child in root.children:
         if child.local_name not in top:
             top[child.local_name] = ids[child.node_id]

@@ -24,7 +24,7 @@ from tffs.checkpoint.objects.keys import (
     variable_key,
     without_marks,
 )
-from tffs.checkpoint.objects.nodes import Graph
+from tffs.checkpoint.objects.nodes import Graph, along
 
 Patterns = str | Iterable[str]
 """Regular expressions, each searched for anywhere in a name. A tensor's name matches itself."""
@@ -83,16 +83,17 @@ class Names:
         self.keys = keys
         self.graph = graph
         self.url = url
-        with errors.at(url):
-            self.optimizers = optimizers.optimizer_nodes(graph) if graph else set()
-            self.model_paths = optimizers.model_paths(graph, self.optimizers) if graph else {}
-            trained = optimizers.trained_nodes(graph, self.optimizers) if graph else set()
-            # Weights that only an optimizer leads to, as those of a list of Keras 3 layers.
-            self.stranded: dict[int, Path] = {
-                node_id: graph.paths[node_id]
-                for node_id in trained - self.model_paths.keys()
-                if graph and node_id in graph.paths
-            }
+        self.optimizers: set[int] = set()
+        self.model_paths: dict[int, Path] = {}
+        """The first path to each node that can be reached without passing an optimizer."""
+        self.stranded: dict[int, Path] = {}
+        """Weights that only an optimizer leads to, as those of a list of Keras 3 layers."""
+        if graph:
+            with errors.at(url):
+                self.optimizers = found = optimizers.optimizer_nodes(graph)
+                self.model_paths = graph.paths_avoiding(found) if found else graph.paths
+                unreached = optimizers.trained_nodes(graph, found) - self.model_paths.keys()
+                self.stranded = {one: graph.paths[one] for one in unreached if one in graph.paths}
 
     @cached_property
     def owners(self) -> dict[str, Owner]:
@@ -109,10 +110,15 @@ class Names:
         return {key for key, owner in self.owners.items() if owner.node_id in state}
 
     @cached_property
+    def full_names(self) -> dict[str, str]:
+        """The name that TensorFlow gave each variable. In TF1 that is its key."""
+        named = {key: owner.attribute.full_name for key, owner in self.owners.items()}
+        return {key: named.get(key, key) for key in self.keys}
+
+    @cached_property
     def moving_average_keys(self) -> set[str]:
         """The shadow copies of weights, unless they are an optimizer's state."""
-        names = {key: key for key in self.keys}
-        names |= {key: owner.attribute.full_name for key, owner in self.owners.items()}
+        names = self.full_names
         averages = optimizers.moving_averages(names.values())
         return {key for key, name in names.items() if name in averages} - self.optimizer_keys
 
@@ -122,7 +128,8 @@ class Names:
         found = {}
         for key, (node_id, attribute) in self.owners.items() if self.optimizers else ():
             path = self.model_paths.get(node_id)
-            if path and attribute.name == VARIABLE_VALUE and self._passes_optimizer(path_of(key)):
+            passed = along(self.graph.edges, path_of(key)) if self.graph and path else ()
+            if path and attribute.name == VARIABLE_VALUE and self.optimizers.intersection(passed):
                 found[key] = variable_key(path)
         return found
 
@@ -215,6 +222,10 @@ class Names:
             found.update(key for key, alias in aliases.items() if search(alias))
         return found
 
+    def meant_by(self, pattern: str) -> set[str]:
+        """Returns the keys that match, other than by accident."""
+        return self.matching(pattern) - self.matching_by_accident(pattern)
+
     def selected_by(self, pattern: str) -> set[str]:
         """Returns the keys that match, and those that a matching part of the model shares."""
         search = self.compile(pattern).search
@@ -241,14 +252,6 @@ class Names:
     def chosen(self, select: Patterns = (), exclude: Patterns = ()) -> list[str]:
         """Returns the keys that match any of `select`, or all by default, and none of `exclude`."""
         return [key for (key,) in choose([self], [(key,) for key in self.keys], select, exclude)]
-
-    def _passes_optimizer(self, path: Path) -> bool:
-        node_id: int | None = 0
-        for name in path:
-            if self.graph is None or node_id is None or node_id in self.optimizers:
-                break
-            node_id = self.graph.edges[node_id].get(name)
-        return node_id in self.optimizers
 
     @cached_property
     def _key_set(self) -> set[str]:
@@ -279,9 +282,7 @@ def choose(
         wanted |= found
     unwanted = set()
     for pattern in as_list(exclude):
-        unwanted |= rows_with(
-            [s.matching(pattern) - s.matching_by_accident(pattern) for s in sides]
-        )
+        unwanted |= rows_with([side.meant_by(pattern) for side in sides])
     chosen = [row for row in rows if (not wanted or row in wanted) and row not in unwanted]
     if unwanted and not chosen:  # Or a check of nothing would pass.
         raise errors.InvalidArgumentError("every tensor is excluded", sides[0].url)

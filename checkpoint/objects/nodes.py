@@ -1,13 +1,15 @@
 """The nodes and edges of an object graph, and traversals that are linear in its size."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from tffs import errors
 from tffs.checkpoint import messages
 from tffs.checkpoint.objects.keys import VARIABLE_VALUE, Path
+
+_Node = TypeVar("_Node")
 
 Edges = Sequence[Mapping[str, int]]
 """For each node, its children by name."""
@@ -51,7 +53,7 @@ class Graph:
             {child.local_name: child.node_id for child in node.children} for node in self.nodes
         ]
         ids = [child for children in self.edges for child in children.values()]
-        for slot in (slot for node in self.nodes for slot in node.slot_variables):
+        for slot in self.slots:
             ids += slot.original_variable_node_id, slot.slot_variable_node_id
         if ids and not 0 <= min(ids) <= max(ids) < len(self.nodes):
             raise errors.DataLossError("the object graph refers to a node that it lacks")
@@ -66,6 +68,15 @@ class Graph:
 
     def attributes(self) -> Iterator[Any]:
         return (attribute for node in self.nodes for attribute in node.attributes)
+
+    def members(self, parent: int, name: str) -> Mapping[str, int]:
+        """Returns the children of one child, such as the items of a list. It may be absent."""
+        return self.edges[self.edges[parent][name]] if name in self.edges[parent] else {}
+
+    @cached_property
+    def slots(self) -> list[Any]:
+        """The `SlotVariableReference` messages of every optimizer."""
+        return [slot for node in self.nodes for slot in node.slot_variables]
 
     def is_variable(self, node_id: int) -> bool:
         """Returns whether a node holds a variable's value."""
@@ -99,10 +110,36 @@ def nodes_leading_to(targets: Iterable[int], edges: Edges) -> set[int]:
     for node_id, children in enumerate(edges):
         for child in children.values():
             parents[child].append(node_id)
-    found: set[int] = set()
-    queue = list(targets)
-    for node_id in queue:
-        if node_id not in found:
-            found.add(node_id)
-            queue += parents[node_id]
+    return set(reachable(targets, parents.__getitem__))
+
+
+def reachable(
+    starts: Iterable[_Node], successors: Callable[[_Node], Iterable[_Node]]
+) -> dict[_Node, None]:
+    """Returns `starts` and all that they lead to, as an ordered set, breadth first."""
+    found: dict[_Node, None] = {}
+    queue = list(starts)
+    for node in queue:
+        if node not in found:
+            found[node] = None
+            queue += successors(node)
     return found
+
+
+def along(edges: Edges, path: Path) -> list[int]:
+    """Returns the root, and each node on a path for as far as the path exists."""
+    nodes = [0]
+    for name in path:
+        if name not in edges[nodes[-1]]:
+            break
+        nodes.append(edges[nodes[-1]][name])
+    return nodes
+
+
+def renumber(node: Any, ids: Mapping[int, int]) -> None:
+    """Changes the ids of the nodes that a node's message refers to."""
+    for child in node.children:
+        child.node_id = ids[child.node_id]
+    for slot in node.slot_variables:
+        slot.original_variable_node_id = ids[slot.original_variable_node_id]
+        slot.slot_variable_node_id = ids[slot.slot_variable_node_id]

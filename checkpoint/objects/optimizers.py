@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from tffs import errors
-from tffs.checkpoint.objects.keys import Path
-from tffs.checkpoint.objects.nodes import Graph
+from tffs.checkpoint.objects.nodes import Graph, reachable
 
 KERAS_WEIGHTS = "_trainable_variables"
 """A Keras 3 optimizer's list of the model's weights. Its lists of slots are in the same order."""
@@ -73,32 +72,15 @@ def optimizer_nodes(graph: Graph) -> set[int]:
 
 def trained_nodes(graph: Graph, optimizers: Iterable[int]) -> set[int]:
     """Returns the variables that the optimizers update."""
-    trained: set[int] = set()
-    weight_lists = set()
-    for optimizer in optimizers:
-        slots = graph.nodes[optimizer].slot_variables
-        trained.update(slot.original_variable_node_id for slot in slots)
-        weight_lists.add(graph.edges[optimizer].get(KERAS_WEIGHTS))
-    for weights in filter(None, weight_lists):
-        trained.update(graph.edges[weights].values())
-    return trained
+    lists = set(filter(None, (graph.edges[one].get(KERAS_WEIGHTS) for one in optimizers)))
+    listed = (graph.edges[weights].values() for weights in lists)
+    return {slot.original_variable_node_id for slot in graph.slots}.union(*listed)
 
 
-def model_paths(graph: Graph, optimizers: Collection[int]) -> dict[int, Path]:
-    """Returns the first path to each node that can be reached without passing an optimizer."""
-    return graph.paths_avoiding(optimizers) if optimizers else graph.paths
-
-
-def state_nodes(graph: Graph, optimizers: Iterable[int], model: Collection[int]) -> set[int]:
+def state_nodes(graph: Graph, optimizers: Iterable[int], model: set[int]) -> set[int]:
     """Returns the nodes that only optimizers reach, apart from those of `model`."""
-    queue = list(optimizers)
-    queue += [slot.slot_variable_node_id for node in graph.nodes for slot in node.slot_variables]
-    state = set()
-    for node_id in queue:
-        if node_id not in state and node_id not in model:
-            state.add(node_id)
-            queue += graph.edges[node_id].values()
-    return state
+    starts = [*optimizers, *(slot.slot_variable_node_id for slot in graph.slots)]
+    return reachable(starts, lambda n: () if n in model else graph.edges[n].values()).keys() - model
 
 
 def state_by_name(names: Collection[str]) -> set[str]:
@@ -152,7 +134,7 @@ def averaged_by_keras(graph: Graph, optimizers: Iterable[int]) -> Iterator[tuple
     """
 
     def members(optimizer: int, name: str) -> list[int]:
-        edges = graph.edges[graph.edges[optimizer][name]] if name in graph.edges[optimizer] else {}
+        edges = graph.members(optimizer, name)
         return [edges[str(at)] for at in range(len(edges)) if str(at) in edges]
 
     def is_average(node_id: int) -> bool:

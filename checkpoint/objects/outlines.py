@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tffs.checkpoint.objects import python_types
+from tffs.checkpoint.objects.nodes import reachable
 from tffs.checkpoint.tensors import frameworks
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tensors.frameworks.adapter import Saved
@@ -26,12 +27,8 @@ def outline(tree: Any, known: dict[int, Saved] | None = None) -> Saved:
 
 
 def tensors_in(saved: Saved) -> Iterator[Saved]:
-    pending, seen = [saved], {saved}
-    for one in pending:
-        if one.key is not None:
-            yield one
-        pending += (member for member in one.members.values() if member not in seen)
-        seen.update(one.members.values())
+    found = reachable([saved], lambda one: one.members.values())
+    return (one for one in found if one.key is not None)
 
 
 def holds_arrays(saved: Saved) -> bool:

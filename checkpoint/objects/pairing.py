@@ -146,7 +146,7 @@ class _Side:
     def __init__(self, names: Names, graph: Graph) -> None:
         self.names = names
         self.graph = graph
-        self.edges = graph.edges
+        self.edges, self.members = graph.edges, graph.members
         self.is_saved_model = "signatures" in graph.edges[0] and not graph.is_tree
         # Each key's node, and which of that node's tensors it is.
         self.parts = {
@@ -177,9 +177,6 @@ class _Side:
         return self.edges[parent][name] in self._lists_of_variables and (
             name in _LISTS_OF_WEIGHTS or parent in self.names.optimizers
         )
-
-    def members(self, parent: int, name: str) -> Mapping[str, int]:
-        return self.edges[self.edges[parent][name]] if name in self.edges[parent] else {}
 
     def slot_lists(self, optimizer: int) -> list[str]:
         """Returns the names of a Keras 3 optimizer's lists that have a slot for each weight."""
@@ -217,8 +214,7 @@ class _Side:
         ]
 
     def unreached_keys(self) -> list[str]:
-        slots = {s.slot_variable_node_id for node in self.graph.nodes for s in node.slot_variables}
-        reached = slots.union(self.graph.paths)
+        reached = {slot.slot_variable_node_id for slot in self.graph.slots}.union(self.graph.paths)
         owned = {key for key, (node_id, _) in self.parts.items() if node_id in reached}
         return [key for key in self.names.keys if key == OBJECT_GRAPH_KEY or key not in owned]
 

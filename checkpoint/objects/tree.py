@@ -14,7 +14,7 @@ from tffs.checkpoint.objects.holders import has_state_dict, holder_of, state_of
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY, OPTIMIZER_SLOT, VARIABLE_VALUE, Path
 from tffs.checkpoint.objects.loaded import Attribute, LoadedDict, LoadedKey, Origin, Shared
 from tffs.checkpoint.objects.names import Names
-from tffs.checkpoint.objects.nodes import Graph, PathBudget, nodes_leading_to
+from tffs.checkpoint.objects.nodes import Graph, PathBudget, along, nodes_leading_to
 from tffs.checkpoint.objects.python_types import ARRAY_TYPES, PLAIN_TYPES, is_sequence, take_apart
 from tffs.checkpoint.tensors.values import Chunked
 
@@ -250,10 +250,7 @@ class _Flattener:
     def _look_up(self, places: list[Path]) -> Iterator[aliases.Placed]:
         """Yields those of the places that the tree has, with the values that are stored there."""
         for place in places:
-            node_id: int | None = 0
-            for name in place:
-                node_id = None if node_id is None else self._edges[node_id].get(name)
-            if node_id is not None:
+            for node_id in along(self._edges, place)[len(place) :]:
                 yield place, self._values[node_id]
 
     def _add_slots(self, node_id: int, place: Path, slots: Mapping[str, Any]) -> None:

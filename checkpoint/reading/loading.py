@@ -65,11 +65,16 @@ def load(
 
 def verify(path: uri.PathLike) -> list[errors.TffsError]:
     """Every fault in a checkpoint; none if it is sound. Not finding it, or an outage, raises."""
+    return verify_one(paths.expand(path))[1]
+
+
+def verify_one(url: str) -> tuple[str, list[errors.TffsError]]:
+    """As `verify`, and first returns the prefix that the URL led to."""
     try:
         with disk_cache.bypassed():
-            return with_reader(path, CheckpointReader.find_faults)
+            return with_reader(url, lambda reader: (reader.prefix, reader.find_faults()))
     except errors.DataLossError as fault:
-        return [fault]
+        return url, [fault]
 
 
 def load_checkpoint(ckpt_dir_or_file: uri.PathLike, *, verify: bool = True) -> CheckpointReader:

@@ -310,7 +310,7 @@ def _casts(names: Names, infos: Mapping[str, TensorInfo], cast: Any) -> dict[str
         dtype = dtypes.as_dtype(spec)
         if not dtype.is_floating:
             raise errors.InvalidArgumentError(f"can cast only to floating point, not {dtype.name}")
-        matching = (floats & names.matching(pattern)) - names.matching_by_accident(pattern)
+        matching = floats & names.meant_by(pattern)
         if not matching:
             which = f" that matches {pattern!r}" if pattern else ""
             raise errors.InvalidArgumentError(f"there is no floating-point tensor{which} to cast")

@@ -99,9 +99,7 @@ def check_slots_fit(
 
 def moving_averages(names: Names, kept: Collection[str]) -> dict[str, str]:
     """Returns the key of each weight's moving average. Of several, the one that is kept counts."""
-    candidates = defaultdict(list)
-    labels = {key: key for key in names.keys}
-    labels |= {key: owner.attribute.full_name for key, owner in names.owners.items()}
+    candidates, labels = defaultdict(list), names.full_names
     keys = {label: key for key, label in labels.items()}
     is_unique = len(keys) == len(labels)
     for average, weight in optimizers.averaged_by_name(keys).items():
@@ -141,8 +139,7 @@ def transformed(
     readable = {key for key, origin in origins.items() if origin.info.dtype.is_readable}
     functions: dict[str, list[Function]] = defaultdict(list)
     for pattern, one in (transform if isinstance(transform, Mapping) else {"": transform}).items():
-        matching = (names.matching(pattern) - names.matching_by_accident(pattern)) & readable
-        if not (matching := matching - {OBJECT_GRAPH_KEY}) and pattern:
+        if not (matching := names.meant_by(pattern) & readable - {OBJECT_GRAPH_KEY}) and pattern:
             raise matches_nothing(pattern, names.url)
         for key in matching:
             functions[key].append(one)

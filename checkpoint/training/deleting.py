@@ -41,13 +41,8 @@ class Deletion(NamedTuple):
 
 
 def plan(folder: Folder, source: Source, stamp: Stamp | None) -> Deletion:
-    name, key_file = name_of(source), catalog.key_file(source, folder.children)
-    names = [uri.split(url)[1] for url in (key_file, *source.v1_files)]
-    if not source.v1_files:
-        names += folder.files.data.get(name, [])
-    names.append(listing.meta_of(name))
-    present = [name for name in dict.fromkeys(names) if folder.children.get(name) is False]
-    return Deletion(name, key_file, stamp, [uri.join(folder.directory, name) for name in present])
+    files = [uri.join(folder.directory, name) for name in folder.files_of(source)]
+    return Deletion(name_of(source), catalog.key_file(source, folder.children), stamp, files)
 
 
 def carry_out(
@@ -72,8 +67,7 @@ def carry_out(
                 _log.warning("Did not delete %s: %s", deletion.name, error)
         for deletion in deletions:
             if deletion.name not in refusals and deletion.name in state.deleting:
-                for names in state.notes.values():
-                    names.discard(deletion.name)
+                state.drop_notes(deletion.name)
         is_placeholder = list(state.times.values()) == [None] and state.is_ours
         if is_placeholder and not state.set_aside and not locate(directory, state.latest or ""):
             state.times.clear()  # The entry was only there to carry the notes.

@@ -1,10 +1,9 @@
 """Finding checkpoints of every format beneath a folder, with their sizes, from one listing."""
 
-import contextlib
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import chain
 
 from tffs import errors, gfile, uri
@@ -12,6 +11,7 @@ from tffs.checkpoint import notebook
 from tffs.checkpoint.formats import listing, paths, registry, step_folders
 from tffs.checkpoint.formats.listing import Source, natural_key
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
+from tffs.checkpoint.objects.nodes import reachable
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.training import catalog, state_file
 from tffs.checkpoint.training.catalog import SavedCheckpoint
@@ -25,7 +25,6 @@ _NAMED_STEP = re.compile(r"(?:step|iter)s?[=_-]?([0-9]{1,30})", re.IGNORECASE)
 _COUNTED = re.compile(r"(?:\A|(?:ckpt|checkpoint|epoch)[=_-]?)([0-9]{1,30})(?![0-9A-Za-z])")
 _FINAL_NUMBER = re.compile(r"(?<!-of)[_-]([0-9]{1,30})\Z")  # In a folder's name, it may be a seed.
 _NUMBERS = re.compile(r"[0-9]+(?:\.[0-9]+)?")
-_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")
 
 
 class Found(list[SavedCheckpoint]):
@@ -105,13 +104,16 @@ class _Tree:
                 if not (folder and self._onerror):
                     raise
                 self._onerror(error)
-            inner = (uri.join(folder, name) for name in self._folders[folder])
-            return [path for path in inner if path in self._folders]
+            return self._subfolders(folder)
 
         while level:
             level = [*chain.from_iterable(filesystem_for(self._root).run_requests(search, level))]
         found.sort(key=lambda saved: (natural_key(saved.prefix), saved.prefix))
         return found
+
+    def _subfolders(self, folder: str) -> list[str]:
+        inner = (uri.join(folder, name) for name in self._folders[folder])
+        return [path for path in inner if path in self._folders]
 
     def _url(self, folder: str) -> str:
         return uri.join(self._root, folder) if folder else self._root
@@ -126,11 +128,8 @@ class _Tree:
         if not (source := step_folders.at(url, children)):
             return None
         if self._is_whole:
-            files, pending = [], [folder]
-            for parent in pending:
-                for name, found in self._folders.get(parent, {}).items():
-                    pending.append(uri.join(parent, name))
-                    files.append(found)
+            beneath = reachable([folder], self._subfolders)
+            files = [found for inner in beneath for found in self._folders[inner].values()]
         else:
             files = [*gfile.scan(url, recursive=True, onerror=self._onerror).values()]
         fault = "its save is unfinished" if _is_unfinished(url) else None
@@ -154,33 +153,18 @@ class _Tree:
         )
         found = []
         for saved in run.describe(sources):
-            names = [uri.split(file)[1] for file in saved.source.v1_files]
-            names = names or [saved.name + paths.INDEX_SUFFIX, *run.files.data.get(saved.name, ())]
-            names.append(listing.meta_of(saved.name))
-            nbytes = sum(entries[name].length for name in names if name in entries)
+            nbytes = sum(entries[name].length for name in run.files_of(saved.source))
             series, step = self._place(saved.prefix)
             if saved.step is not None:
                 series, step = saved.series, saved.step
             found.append(dataclasses.replace(saved, nbytes=nbytes, series=series, step=step))
         has_parts = any(map(listing.is_part, children))
-        for source in self._other_formats(url, children):
+        for source in listing.find_other_formats(url, children):
             names, fault = _files_of(source) if has_parts else ([catalog.name_of(source)], None)
             fault = fault or next((f"{n} is missing" for n in names if n not in entries), None)
-            found.append(
-                self._described(source, [entries[n] for n in names if n in entries], fault)
-            )
+            files = [entries[name] for name in names if name in entries]
+            found.append(self._described(source, files, fault))
         return found
-
-    def _other_formats(self, url: str, children: Mapping[str, bool]) -> list[Source]:
-        found = {source.prefix: source for source in listing.find_other_formats(url, children)}
-        usual = {name for one in registry.FORMATS for name in one.folder_files}
-        for name in listing.file_names(children):
-            is_suggested = name in usual or _FLAX_STEP.fullmatch(name)
-            if is_suggested and (file := uri.join(url, name)) not in found:
-                with contextlib.suppress(errors.PermissionDeniedError, errors.NotFoundError):
-                    if (source := listing.by_content(file)) and source.format.module:
-                        found[file] = source
-        return list(found.values())
 
     def _described(
         self, source: Source, files: list[FileStatistics], fault: str | None

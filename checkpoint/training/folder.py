@@ -62,6 +62,15 @@ class Folder:
         lost = [uri.join(self.directory, n) for n in self.lost() if split_name(n)[0] == series]
         return sorted([*lost, *(source.prefix for source in self.line(series))], key=step_of)
 
+    def files_of(self, source: Source) -> list[str]:
+        """The names of a checkpoint's files that are there, its index or a V1 file first."""
+        name = name_of(source)
+        names = [uri.split(url)[1] for url in source.v1_files]
+        names = names or [name + paths.INDEX_SUFFIX, *self.files.data.get(name, ())]
+        return [
+            file for file in (*names, listing.meta_of(name)) if self.children.get(file) is False
+        ]
+
     def describe(self, sources: Iterable[Source]) -> list[SavedCheckpoint]:
         return catalog.describe(sources, self.children, self.state)
 
@@ -113,9 +122,10 @@ def scan(directory: str, must_exist: bool = False) -> dict[str, bool]:
         return {}
 
 
-def look(directory: str, *, strict: bool = False) -> Folder:
+def look(directory: str, *, strict: bool = False, must_exist: bool = False) -> Folder:
     """`strict` refuses a folder in which something else has the state file's name."""
-    return Folder(directory, state_file.read_folder_state(directory, strict=strict))
+    state = state_file.read_folder_state(directory, strict=strict)
+    return Folder(directory, state, scan(directory, True) if must_exist else None)
 
 
 def update(
@@ -139,7 +149,5 @@ def update(
 
 def list_checkpoints(directory: uri.PathLike) -> list[SavedCheckpoint]:
     """Returns the TensorFlow checkpoints directly in a folder, in natural order. Reads no data."""
-    folder = look(paths.expand(directory))
-    if not folder.children:
-        scan(folder.directory, must_exist=True)
+    folder = look(paths.expand(directory), must_exist=True)
     return folder.describe(folder.checkpoints())

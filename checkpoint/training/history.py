@@ -157,8 +157,7 @@ def add_to_state(
 
 def record_save(state: FolderState, name: str, saved_at: float) -> None:
     """Lists a new checkpoint as the latest. Notes on an older one of that name no longer apply."""
-    for names in state.notes.values():
-        names.discard(name)
+    state.drop_notes(name)
     state.put_last(name, saved_at)
 
 

@@ -26,9 +26,7 @@ def prune(directory: uri.PathLike, retention: Retention, *, dry_run: bool = Fals
     Each series of names, such as `ckpt-N` and `best-N`, is judged apart. Before any of a series is
     deleted, its latest is verified; one that fails does not count.
     """
-    folder = folders.look(paths.expand(directory), strict=True)
-    if not folder.children:
-        folders.scan(folder.directory, must_exist=True)
+    folder = folders.look(paths.expand(directory), strict=True, must_exist=True)
     found = folder.describe(folder.checkpoints())
     _check_metric(folder, found, retention)
     no_step = retention.reason(Rule.NO_STEP)

@@ -56,6 +56,10 @@ class FolderState:
         """Returns a value that is equal to an earlier one only if nothing has changed since."""
         return [*self.times.items()], self.last_preserved, [*map(frozenset, self.notes.values())]
 
+    def drop_notes(self, name: str) -> None:
+        for names in self.notes.values():
+            names.discard(name)
+
     def call_off(self, names: set[str]) -> None:
         """Stops the deletions of any of these checkpoints."""
         self.called_off |= self.deleting & names

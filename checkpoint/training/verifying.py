@@ -9,7 +9,6 @@ from tffs.checkpoint.reading import loading, sources
 from tffs.checkpoint.training import catalog
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training.state_file import FolderState
-from tffs.vfs import disk_cache
 
 
 def verify(path: uri.PathLike) -> list[errors.TffsError]:
@@ -24,7 +23,7 @@ def verify_each(path: uri.PathLike) -> Iterator[tuple[str, list[errors.TffsError
     """As `verify`, but yields the prefix of each checkpoint with its faults."""
     url = paths.expand(path)
     if not _holds_checkpoints(url):
-        yield _verify_one(url)
+        yield loading.verify_one(url)
         return
     try:
         folder = folders.look(url)
@@ -54,14 +53,6 @@ def verify_each(path: uri.PathLike) -> Iterator[tuple[str, list[errors.TffsError
             )
             if not is_pruned:
                 yield prefix, [fault]
-
-
-def _verify_one(url: str) -> tuple[str, list[errors.TffsError]]:
-    try:
-        with disk_cache.bypassed():
-            return loading.with_reader(url, lambda reader: (reader.prefix, reader.find_faults()))
-    except errors.DataLossError as fault:
-        return url, [fault]
 
 
 def _holds_checkpoints(url: str) -> bool:

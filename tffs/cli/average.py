@@ -1,5 +1,7 @@
 """`tffs average`."""
 
+from typing import Any
+
 import click
 
 from tffs.checkpoint import average
@@ -23,26 +25,12 @@ from tffs.cli import options, output, progress
 @options.max_shard_size
 @options.force
 @output.json_option
-def command(
-    sources: tuple[str, ...],
-    destination: str,
-    weights: tuple[float, ...],
-    max_shard_size: int | None,
-    force: bool,
-    as_json: bool,
-) -> None:
+def command(weights: tuple[float, ...], as_json: bool, **rest: Any) -> None:
     """Average checkpoints, in wide precision.
 
     Each checkpoint counts once. Tensors that are not floating-point, and the metadata, come from
     the last source, or the highest step of a run.
     """
     with progress.bar("Averaging") as report:
-        written = average(
-            sources,
-            destination,
-            weights=weights or None,
-            max_shard_size=max_shard_size,
-            overwrite=force,
-            progress=report,
-        )
+        written = average(weights=weights or None, progress=report, **rest)
     output.print_written(written, as_json)

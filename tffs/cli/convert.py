@@ -23,11 +23,11 @@ from tffs.cli import options, output, progress
 @click.option("--skip-unsupported", is_flag=True, help="Leave out what the format cannot hold.")
 @options.force
 @output.json_option
-def command(source: str, destination: str, force: bool, as_json: bool, **rest: Any) -> None:
+def command(as_json: bool, **rest: Any) -> None:
     """Convert between checkpoints, safetensors and .npz.
 
     DESTINATION ends in .safetensors or .npz, or else is the prefix of a V2 checkpoint.
     """
     with progress.bar("Converting") as report:
-        written = convert(source, destination, overwrite=force, progress=report, **rest)
+        written = convert(progress=report, **rest)
     output.print_written(written, as_json)

@@ -1,5 +1,7 @@
 """`tffs cp`."""
 
+from typing import Any
+
 import click
 
 from tffs.checkpoint import copy, copy_run
@@ -19,7 +21,7 @@ from tffs.cli import options, output, progress
 @click.option("-r", "--run", "is_run", is_flag=True, help="Copy all of a run's folder.")
 @options.force
 @output.json_option
-def command(source: str, destination: str, is_run: bool, force: bool, as_json: bool) -> None:
+def command(is_run: bool, as_json: bool, **rest: Any) -> None:
     """Copy a whole checkpoint, and verify the copy.
 
     DESTINATION is a prefix, a file of the same format, or a folder. A copy into another folder
@@ -31,11 +33,9 @@ def command(source: str, destination: str, is_run: bool, force: bool, as_json: b
     With --run, DESTINATION gets every step, the state file and all other files, and resumes the
     same step. Files that have arrived before are skipped, and `tffs verify` checks the copy.
     """
-    if is_run:
-        with progress.bar("Copying") as report:
-            copied = copy_run(source, destination, overwrite=force, progress=report)
-        output.print_copied(copied, as_json)
-        return
     with progress.bar("Copying") as report:
-        written = copy(source, destination, overwrite=force, progress=report)
-    output.print_written(written, as_json, "Copied to")
+        result = (copy_run if is_run else copy)(progress=report, **rest)
+    if is_run:
+        output.print_copied(result, as_json)
+    else:
+        output.print_written(result, as_json, "Copied to")

@@ -1,5 +1,6 @@
 """`tffs diff`."""
 
+import sys
 from typing import Any
 
 import click
@@ -30,10 +31,7 @@ from tffs.cli import options, output, progress
 @options.exclude
 @options.keys
 @output.json_option
-@click.pass_context
-def command(
-    context: click.Context, /, a: str, b: str, keys: bool, as_json: bool, **rest: Any
-) -> None:
+def command(a: str, b: str, keys: bool, as_json: bool, **rest: Any) -> None:
     """Compare two checkpoints. Exit status 1 if they differ.
 
     It pairs tensors by their path through the model, and compares shapes, dtypes and values, in
@@ -58,7 +56,7 @@ def command(
         click.secho(f"\n{len(differences):,} different, {equal:,} equal", fg="red")
     else:
         click.secho(f"No differences in {output.counted(equal, 'tensor')}", fg="green")
-    context.exit(1 if differences else 0)
+    sys.exit(1 if differences else 0)
 
 
 def _row(one: Difference, keys: bool) -> tuple[str, ...]:

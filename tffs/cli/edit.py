@@ -33,11 +33,7 @@ from tffs.cli import options, output, progress
     "--rename", nargs=2, multiple=True, metavar="REGEX NEW", help="Replace in names. Repeatable."
 )
 @click.option(
-    "--cast",
-    "casts",
-    multiple=True,
-    metavar="[REGEX=]DTYPE",
-    help="Cast all floats, or those that match. Repeatable.",
+    "--cast", multiple=True, metavar="[REGEX=]DTYPE", help="Cast all or some floats. Repeatable."
 )
 @options.max_shard_size
 @click.option("--in-place", is_flag=True, help="Replace SOURCE, atomically.")
@@ -45,14 +41,7 @@ from tffs.cli import options, output, progress
 @options.dry_run
 @output.json_option
 def command(
-    source: str,
-    destination: str | None,
-    casts: tuple[str, ...],
-    in_place: bool,
-    force: bool,
-    dry_run: bool,
-    as_json: bool,
-    **edits: Any,
+    source: str, destination: str | None, in_place: bool, as_json: bool, **edits: Any
 ) -> None:
     """Drop, replace, rename, cast and re-shard tensors.
 
@@ -65,9 +54,9 @@ def command(
         raise click.UsageError("--take and --from go together")
     if in_place and gfile.isdir(source) and not gfile.exists(f"{source}.index"):
         source = _export_in(source)
-    cast = {pattern: dtype for pattern, _, dtype in (one.rpartition("=") for one in casts)}
-    target = source if destination is None else destination
-    edits |= {"cast": cast or None, "overwrite": force or in_place, "dry_run": dry_run}
+    cast = {pattern: dtype for pattern, _, dtype in (one.rpartition("=") for one in edits["cast"])}
+    target, dry_run = source if destination is None else destination, edits["dry_run"]
+    edits |= {"cast": cast or None, "overwrite": edits["overwrite"] or in_place}
     with progress.bar("Writing") as report:
         written, changes = edit(source, target, progress=report, **edits)
     listed = [

@@ -132,13 +132,13 @@ def cat(urls: tuple[str, ...]) -> None:
             shutil.copyfileobj(file, sys.stdout.buffer, _CAT_STEP)
 
 
-def _target(source: str, destination: str, force: bool) -> str:
+def _target(source: str, destination: str, overwrite: bool) -> str:
     """Returns the file to write."""
     gfile.stat(source)
     if destination.endswith("/") or gfile.isdir(destination):
         named = source.partition("?")[0] if uri.has_query(source) else source
         destination = uri.join(destination, uri.split(named.rstrip("/"))[1])
-    if gfile.exists(destination) and not force:
+    if gfile.exists(destination) and not overwrite:
         raise errors.AlreadyExistsError("it exists; replace it with --force", destination)
     return destination
 
@@ -152,7 +152,7 @@ def _target(source: str, destination: str, force: bool) -> str:
 @options.force
 @output.json_option
 def cp(
-    sources: tuple[str, ...], destination: str, recursive: bool, force: bool, as_json: bool
+    sources: tuple[str, ...], destination: str, recursive: bool, overwrite: bool, as_json: bool
 ) -> None:
     """Copy files and folders, between any two schemes.
 
@@ -165,29 +165,31 @@ def cp(
             raise errors.FailedPreconditionError("it is a folder; add --recursive", source)
     with progress.bar("Copying") as report:
         if not (recursive or as_json or sources[1:]):  # Either side may be a pipe or a device.
-            _copy(sources[0], _target(sources[0], destination, force), force)
+            _copy(sources[0], _target(sources[0], destination, overwrite), overwrite)
             return
-        copied = tffs.checkpoint.copy_tree(sources, destination, overwrite=force, progress=report)
+        copied = tffs.checkpoint.copy_tree(
+            sources, destination, overwrite=overwrite, progress=report
+        )
     output.print_copied(copied, as_json)
 
 
-def _copy(source: str, target: str, force: bool) -> None:
+def _copy(source: str, target: str, overwrite: bool) -> None:
     """Through an upload, which an interruption discards, and which replaces only when whole."""
-    filesystem_for(target).copy_from(filesystem_for(source), source, target, force)
+    filesystem_for(target).copy_from(filesystem_for(source), source, target, overwrite)
 
 
 @command.command(epilog=options.examples("fs mv notes.txt s3://bucket/run/"))
 @click.argument("source", type=options.PATH)
 @click.argument("destination", type=options.PATH)
 @options.force
-def mv(source: str, destination: str, force: bool) -> None:
+def mv(source: str, destination: str, overwrite: bool) -> None:
     """Move a file. Between schemes or disks, it is copied and then deleted."""
-    target, before = _target(source, destination, force), gfile.stat(source)
+    target, before = _target(source, destination, overwrite), gfile.stat(source)
     if not filesystem_for(target).capabilities.implicit_directories:
         gfile.makedirs(uri.split(target)[0])
     with progress.bar("Moving"):
         try:
-            gfile.rename(source, target, overwrite=force)
+            gfile.rename(source, target, overwrite=overwrite)
             return
         except errors.UnimplementedError:
             if before.is_directory:
@@ -195,7 +197,7 @@ def mv(source: str, destination: str, force: bool) -> None:
         if gfile.exists(target) and gfile.stat(target) == before:
             cause = "the two paths seem to name one file; use `tffs fs cp` if they do not"
             raise errors.FailedPreconditionError(cause, source)
-        _copy(source, target, force)
+        _copy(source, target, overwrite)
     if gfile.stat(source) != before:
         raise errors.AbortedError("it changed while it was copied, so it was not deleted", source)
     gfile.remove(source)

@@ -37,17 +37,10 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 @options.keys
 @output.json_option
 def command(
-    path: str,
-    select: tuple[str, ...],
-    exclude: tuple[str, ...],
-    sort: str | None,
-    tree: bool,
-    depth: int | None,
-    keys: bool,
-    as_json: bool,
+    path: str, sort: str, tree: bool, depth: int | None, keys: bool, as_json: bool, **patterns: Any
 ) -> None:
     """List a checkpoint's tensors. It reads no weights."""
-    found = describe(path, select=select, exclude=exclude)
+    found = describe(path, **patterns)
     names = {} if keys else found.readable_names
     orders: dict[str, Callable[[TensorInfo], Any]] = {
         "bytes": lambda info: -info.nbytes,
@@ -154,13 +147,9 @@ def _as_json(found: Description, root: Branch | None) -> dict[str, Any]:
         part: dict(zip(("tensors", "elements", "bytes"), sums, strict=True))
         for part, sums in found.totals().items()
     }
-    report: dict[str, Any] = {
-        "prefix": found.prefix,
-        "format": found.format,
-        "metadata": found.metadata,
-    }
-    report |= {"tensors": tensors, "totals": totals.pop("all") | totals}
-    return report | ({"tree": _tree_json(root)} if root else {})
+    about = {"prefix": found.prefix, "format": found.format, "metadata": found.metadata}
+    tree = {"tree": _tree_json(root)} if root else {}
+    return {**about, "tensors": tensors, "totals": totals.pop("all") | totals, **tree}
 
 
 def _tree_json(branch: Branch) -> dict[str, Any]:

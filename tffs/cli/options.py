@@ -60,7 +60,9 @@ exclude = click.option(
     "-x", "--exclude", multiple=True, metavar="REGEX", help="Not tensors that match. Repeatable."
 )
 keys = click.option("--keys", is_flag=True, help="Show stored keys, not readable names.")
-force = click.option("-f", "--force", is_flag=True, help="Replace the destination if it exists.")
+force = click.option(
+    "-f", "--force", "overwrite", is_flag=True, help="Replace the destination if it exists."
+)
 dry_run = click.option("-n", "--dry-run", is_flag=True, help="Only say what would happen.")
 max_shard_size = click.option(
     "--max-shard-size",

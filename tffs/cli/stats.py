@@ -1,6 +1,7 @@
 """`tffs stats`."""
 
 import math
+import sys
 from typing import Any
 
 import click
@@ -26,25 +27,16 @@ _MAX_LISTED = 10
 @options.exclude
 @options.keys
 @output.json_option
-@click.pass_context
-def command(
-    context: click.Context,
-    path: str,
-    is_run: bool,
-    select: tuple[str, ...],
-    exclude: tuple[str, ...],
-    keys: bool,
-    as_json: bool,
-) -> None:
+def command(path: str, is_run: bool, keys: bool, as_json: bool, **patterns: Any) -> None:
     """Summarise each tensor's values. Exit status 1 on NaN or Inf.
 
     The figures and the histogram cover the finite values. With --run, it says where NaN and Inf
     first appear, and exits with 2 if a step cannot be read.
     """
     if is_run:
-        context.exit(_report_run(path, select, exclude, as_json))
+        sys.exit(_report_run(path, patterns, as_json))
     with progress.bar("Reading") as report:
-        results = stats(path, select=select, exclude=exclude, progress=report)
+        results = stats(path, progress=report, **patterns)
     if keys:
         results[:] = [one._replace(readable_name=one.info.name) for one in results]
     broken = [one for one in results if one.nans or one.infs]
@@ -62,26 +54,20 @@ def command(
         verdict = f"{len(broken):,} with NaN or Inf" if broken else "no NaN or Inf"
         counted = output.counted(len(results), "numeric tensor")
         click.secho(f"{counted}, {verdict}", fg="red" if broken else "green")
-    context.exit(1 if broken else 0)
+    sys.exit(1 if broken else 0)
 
 
-def _report_run(path: str, select: tuple[str, ...], exclude: tuple[str, ...], as_json: bool) -> int:
+def _report_run(path: str, patterns: dict[str, Any], as_json: bool) -> int:
     """Returns the exit status."""
     hidden: list[errors.TffsError] = []
-    with progress.bar("Reading") as bar:
-        steps = run_stats(path, select=select, exclude=exclude, progress=bar, onerror=hidden.append)
+    with progress.bar("Reading") as report:
+        steps = run_stats(path, progress=report, onerror=hidden.append, **patterns)
     broken, unread = sum(bool(s.nans or s.infs) for s in steps), sum(bool(s.fault) for s in steps)
     if as_json:
-        firsts = {
-            name: [uri.redact(step.saved.prefix) for step in found]
-            for name, found in (
-                ("first_nan", steps.first_nans()),
-                ("first_inf", steps.first_infs()),
-            )
-        }
-        output.print_json(
-            {"ok": not (broken or unread or hidden), "steps": [*map(_step_json, steps)], **firsts}
-        )
+        about = {"ok": not (broken or unread or hidden), "steps": [*map(_step_json, steps)]}
+        for name, found in ("first_nan", steps.first_nans()), ("first_inf", steps.first_infs()):
+            about[name] = [uri.redact(step.saved.prefix) for step in found]
+        output.print_json(about)
     else:
         header = "name", "step", "rms", "max abs", "NaN", "Inf", "note"
         output.print_table(header, [_step_row(path, step) for step in steps], header[1:-1])
