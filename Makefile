@@ -33,8 +33,8 @@ reference: $(VENV)/.dev
 wheel: $(VENV)/.wheel
 	bash csrc/build_wheel.sh dist
 
-# Installs from each of FROM (wheel, sdist, git) outside the checkout, and tries the result.
-FROM ?= wheel sdist git
+# Installs from each of FROM (wheel, clone, sdist, git) outside the checkout, and tries the result.
+FROM ?= wheel clone sdist git
 test-install: $(VENV)/.dev wheel $(NEWEST_PYTHON)
 	bash tests/install.sh $(FROM)
 

@@ -1,4 +1,4 @@
-"""Reading and writing TensorFlow checkpoints."""
+"""Saving, loading and inspecting checkpoints, and managing a training run's."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

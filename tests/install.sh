@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs tffs outside the checkout, from each of: wheel, sdist, git. Then tries it there.
+# Installs tffs outside the checkout, from each of: wheel, clone, sdist, git. Then tries it there.
 # `make test-install` runs this, after it has built the wheel and set NEWEST_PYTHON.
 set -euo pipefail
 checkout=$PWD
@@ -7,18 +7,23 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-# Arguments: a name for the environment, its Python, and what to pass to the installer.
-install_and_run_demo() {
+# The argument names an environment. Nothing else is on PATH, so neither is a compiler.
+run_demo() {
   local bin=$scratch/$1/bin
-  uv venv --quiet --python "$2" "$1"
-  uv pip install --quiet --python "$bin/python" "${@:3}"
   "$bin/python" -c 'import importlib.util as u; assert not u.find_spec("tensorflow")'
   PATH=$bin tffs plugins > /dev/null
   PATH=$bin tffs demo > /dev/null
   echo "Installed and ran the demo: $1, $("$bin/python" --version)"
 }
 
-# Arguments go to pytest. The copy of the tests has no source beside it, so it imports the wheel.
+# Arguments: a name for the environment, its Python, and what to pass to the installer.
+install_and_run_demo() {
+  uv venv --quiet --python "$2" "$1"
+  uv pip install --quiet --python "$1/bin/python" "${@:3}"
+  run_demo "$1"
+}
+
+# Arguments: a Python, and those for pytest. This copy of the tests has no source beside it.
 test_wheel() {
   local python=$1
   (cd suite && "$python" -m pytest --quiet -rfE -p no:cacheprovider "${@:2}")
@@ -50,6 +55,12 @@ try_wheel() {
 for source in "$@"; do
   case $source in
     wheel) try_wheel ;;
+    clone) # As the README says.
+      git clone --quiet "$checkout" source
+      python -m venv clone
+      (cd source && ../clone/bin/pip install --quiet --no-compile ".[all]")
+      run_demo clone
+      ;;
     sdist)
       uv build --quiet --sdist --out-dir dist "$checkout"
       install_and_run_demo sdist "$(command -v python)" dist/*.tar.gz

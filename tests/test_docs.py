@@ -1,56 +1,51 @@
-"""Every `python` and `sh` block of the manual runs: a page's blocks in order, in one folder."""
+"""The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
+import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from docs.build_reference import anchor
+from tests.support.manual import BLOCK, examples_in, run_examples
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-RUNNER = """
-import subprocess
-namespace = {{"__name__": "__main__"}}
-for language, code in {blocks!r}:
-    print(code, flush=True)
-    if language == "sh":
-        subprocess.run(["bash", "-euc", code], check=True)
-    else:
-        exec(code, namespace)
-"""
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.fixture
-def my_bucket(s3_server):
-    url = s3_server.new_bucket("my-bucket")
-    yield
-    for name in s3_server.names(url):
-        s3_server.client.delete_object(Bucket="my-bucket", Key=name)
-    s3_server.client.delete_bucket(Bucket="my-bucket")
+def for_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
-def test_examples_run(page, tmp_path, s3_url, my_bucket):
-    script = RUNNER.format(blocks=BLOCK.findall(page.read_text()))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:]
+@for_each([page for page in PAGES if examples_in(page.read_text())])
+def test_examples_run(page, tmp_path, s3_server):
+    run_examples(page.read_text(), tmp_path, s3_server)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@for_each(PAGES)
+def test_any_other_block_has_only_commands_that_build_or_install(page):
+    """A test cannot run `make test`. .ci/run runs the README's commands, so this checks targets."""
+    text = page.read_text()
+    for language, code in set(BLOCK.findall(text)) - set(examples_in(text)):
+        assert language == "console", f"no test runs this block:\n{code}"
+        for line in code.splitlines():
+            prompt, program, *arguments = shlex.split(line, comments=True)
+            assert prompt == "$" and program in ("make", "pip", ".venv/bin/python"), line
+            if program == "make":
+                dry_run = ["make", "--dry-run", *arguments]
+                subprocess.run(dry_run, cwd=ROOT, check=True, capture_output=True)
+
+
+@for_each(PAGES)
 def test_links_lead_somewhere(page):
+    def leads_somewhere(file, heading):
+        target = page.parent / file if file else page
+        if not heading or not target.exists():
+            return target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", target.read_text()))
+        return heading in map(anchor, headings)
+
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    assert [link for link in links if not leads_somewhere(*link)] == []

@@ -1,4 +1,4 @@
-"""TensorFlow checkpoints and files on any storage, without TensorFlow."""
+"""Model checkpoints and files on any storage, without the framework that made them."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ __all__ = [
     "register_filesystem",
     "unregister_filesystem",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _LAZY_FUNCTIONS = {"load_plugin": "tffs.native", "open": "tffs.streams"}
 

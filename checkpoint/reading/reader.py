@@ -58,30 +58,36 @@ class CheckpointReader:
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The JSON object that was saved with the tensors, or an empty one."""
         with self._assembler.guard():
             return self._store.metadata
 
     def files(self) -> list[str]:
-        """Every file that the tensors need. An index comes last."""
+        """Returns every file that the tensors need. An index comes last."""
         return self._store.files()
 
     def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        """Returns each tensor's shape, by key. A sliced tensor has its full shape."""
         return dict(zip(self._store.names, self._store.shapes(), strict=True))
 
     def get_variable_to_dtype_map(self) -> dict[str, DType]:
+        """Returns each tensor's dtype, by key."""
         return dict(zip(self._store.names, self._store.dtypes(), strict=True))
 
     def has_tensor(self, tensor_str: Name) -> bool:
+        """Returns whether a tensor has this key or readable name, as `in` does."""
         return self._key_of(tensor_str) in self._store
 
     def info(self, name: Name) -> TensorInfo:
+        """Describes one tensor without reading it."""
         return self._assembler.info(self._known(name))
 
     def infos(self) -> list[TensorInfo]:
-        """Of every tensor, in order."""
+        """Describes every tensor, sorted by key."""
         return self._store.infos()
 
     def debug_string(self) -> bytes:
+        """Returns a line for each tensor, with its dtype and shape, as TensorFlow's reader does."""
         lines = []
         for name, dtype, shape, _, slice_count in self.infos():
             note = f", {slice_count} slices" if slice_count and self.format == "V1" else ""
@@ -89,14 +95,14 @@ class CheckpointReader:
         return encode_name("".join(lines))
 
     def get_tensor(self, tensor_str: Name, dtype: Any = None) -> Any:
-        """As in TensorFlow: an array, but a NumPy scalar or `bytes` for rank 0."""
+        """Reads one tensor: an array, or for rank 0 a NumPy scalar or `bytes`."""
         array = self._assembler.read(self._known(tensor_str), None, dtype)
         return array if array.ndim else array[()]
 
     def get_tensors(
         self, names: Iterable[Name] | Name | None = None, *, dtype: Any = None, mmap: bool = False
     ) -> dict[str, Array]:
-        """Many tensors, all by default, in parallel. `dtype` casts the floating-point ones."""
+        """Reads the named tensors, or all, in parallel. `dtype` and `mmap` are as for `load`."""
         if isinstance(names, Name):
             names = [names]
         target = None if dtype is None else dtypes.as_dtype(dtype)
@@ -110,7 +116,7 @@ class CheckpointReader:
         return dict(zip(given, self._assembler.read_many(keys, target, mmap), strict=True))
 
     def get_slice(self, name: Name, dtype: Any = None) -> "TensorSlicer":
-        """An object that takes NumPy's basic indexing, and reads only what that needs."""
+        """Returns an object that takes NumPy's basic indexing, and reads only that part."""
         return TensorSlicer(self._assembler, self.prefix, self.info(name), dtype)
 
     def read_into(self, name: Name, out: Any, *, cast: bool = False) -> None:
@@ -145,7 +151,7 @@ class CheckpointReader:
         log_done("Restored", self.prefix, total, self._opened)
 
     def size_of(self, names: Iterable[Name] | Name | None = None) -> int:
-        """The bytes of the named tensors, or of all."""
+        """Returns the size in bytes of the named tensors, or of all."""
         names = [names] if isinstance(names, Name) else names
         return sum(i.nbytes for i in (self.infos() if names is None else map(self.info, names)))
 
@@ -175,7 +181,7 @@ class CheckpointReader:
     def iter_chunks(
         self, name: Name, max_bytes: int = 32 << 20, dtype: Any = None
     ) -> Iterator[Array]:
-        """A tensor as consecutive verified chunks of full rank. Strings come as one chunk."""
+        """Yields a tensor as consecutive verified chunks of full rank. Strings come in one."""
         info = self.info(name)
         for box in boxes.split(boxes.whole(info.shape), info.dtype.size, max_bytes):
             selection = tuple(range(part.start, part.stop) for part in box.slices)
@@ -186,11 +192,11 @@ class CheckpointReader:
         return Sweep(self._assembler, self.info(name))
 
     def stored_bytes(self, name: Name, max_bytes: int = 32 << 20) -> Iterator[Array]:
-        """The verified bytes of a tensor whose dtype tffs cannot read, in consecutive chunks."""
+        """Yields the verified bytes of a tensor whose dtype tffs cannot read, in chunks."""
         return self._assembler.stored_bytes(self._known(name), max_bytes)
 
     def object_graph(self) -> ObjectGraph | None:
-        """None unless the checkpoint is object-based."""
+        """Returns the object graph of a TF2 checkpoint or a saved tree, and otherwise None."""
         if OBJECT_GRAPH_KEY not in self._store:
             return None
         serialized = self.get_tensor(OBJECT_GRAPH_KEY)
@@ -239,6 +245,7 @@ class CheckpointReader:
         self._store.check_current()
 
     def close(self) -> None:
+        """Closes the files. Arrays that were returned stay valid."""
         self._assembler.is_closed = True
         self._store.close()
 

@@ -37,7 +37,7 @@ def load_tree(
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Any:
-    """All the tensors, nested as the object graph says. Without a graph, they stay flat.
+    """Reads all the tensors, nested as they were saved. Without an object graph, they stay flat.
 
     `into` is filled in place and returned. `like` gives new values with its classes, dtypes,
     devices and shardings. Either must match the checkpoint, or with `partial` a part of it.

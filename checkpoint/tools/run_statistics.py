@@ -16,6 +16,8 @@ from tffs.checkpoint.training.finding import OnError, find_checkpoints, series_p
 
 
 class StepStats(NamedTuple):
+    """The statistics of one checkpoint in a run."""
+
     saved: SavedCheckpoint
     nans: int = 0
     infs: int = 0
@@ -30,13 +32,14 @@ class StepStats(NamedTuple):
 
 
 class RunStatistics(list[StepStats]):
-    """A line for each checkpoint, by series and then by step."""
+    """The result of `run_stats`: a list of `StepStats`, by series and then by step."""
 
     def first_nans(self) -> list[StepStats]:
         """Returns the earliest step with a NaN, for each series that has one."""
         return _firsts(step for step in self if step.nans)
 
     def first_infs(self) -> list[StepStats]:
+        """Returns the earliest step with an infinity, for each series that has one."""
         return _firsts(step for step in self if step.infs)
 
     def _repr_html_(self) -> str:

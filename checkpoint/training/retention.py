@@ -44,16 +44,20 @@ class Reason(str):
 
 
 class Verdict(NamedTuple):
+    """Whether pruning keeps a checkpoint, and why."""
+
     checkpoint: SavedCheckpoint
     reasons: list[Reason]
     """Why the checkpoint stays. Empty if it is deleted."""
 
     @property
     def rules(self) -> set[Rule]:
+        """The rules that keep the checkpoint."""
         return {reason.rule for reason in self.reasons}
 
     @property
     def is_recent(self) -> bool:
+        """Whether it stays as one of the latest, or as the one that was saved last."""
         return bool(self.rules & {Rule.LATEST, Rule.LAST_SAVED})
 
     @property
@@ -65,7 +69,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Retention:
-    """A checkpoint stays if any rule wants it. With no rule, all stay.
+    """Rules for pruning. A checkpoint stays if any rule wants it. With no rule, all stay.
 
     The latest always stays, as does any that is set aside, damaged or unreadable.
     """
@@ -103,6 +107,7 @@ class Retention:
 
     @property
     def keeps_all(self) -> bool:
+        """True if no rule is set, so that nothing is pruned."""
         return not (
             self.max_to_keep or self.keep_every_n_steps or self.keep_every_n_hours or self.keep_best
         )

@@ -1,7 +1,8 @@
 """The manual's port of a TF1 BERT, judged by transformers and by the original's arithmetic."""
 
 import json
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +70,8 @@ def test_transformers_loads_the_port_and_computes_the_same(corpus, tmp_path, is_
         "max_position_embeddings": len(weights["bert/embeddings/position_embeddings"]),
     }
     (tmp_path / "bert_config.json").write_text(json.dumps(config))
-    runpy.run_path(EXAMPLE)["port"](source, tmp_path / "bert_config.json", tmp_path / "out")
+    arguments = source, tmp_path / "bert_config.json", tmp_path / "out"
+    subprocess.run([sys.executable, EXAMPLE, *arguments], check=True)
 
     model, report = transformers.BertForPreTraining.from_pretrained(
         tmp_path / "out", output_loading_info=True
