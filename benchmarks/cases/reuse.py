@@ -23,7 +23,12 @@ def save(bench: Bench, where: str, target: float, function: str, *changed: str) 
         library, root = store.client(REUSE), f"{store.bucket}/{function}-{'-'.join(changed)}"
     ours, full = (library(function, f"{root}/{on}", on, *changed) for on in (True, False))
     what = f"{'1%' if changed[0] else 'all'} changed" if changed else "the first of a run"
-    timings = bench.time(ours, {FULL: full}, 4, touch_free_memory)
+    peers = {FULL: full}
+    if changed == ("adapter",) and where == "to disk":
+        peers["bare hashes of tensors and files"] = library("bare_hashes", f"{root}/bare")
+    elif changed == ("adapter",):
+        peers["bare copy within the store"] = library("bare_copy", f"{root}/bare")
+    timings = bench.time(ours, peers, 4, touch_free_memory)
     yield from timings.rows(f"Save 500 MB incrementally {where}, {what}", {FULL: target})
     yield from timings.cpu_rows(f"Save 500 MB incrementally {where}, {what}", GIGABYTES)
 
