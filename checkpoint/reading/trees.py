@@ -1,14 +1,13 @@
 """Reading a checkpoint as nested values: as it was saved, or as a template says."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from tffs import errors, uri
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.objects import outlines
-from tffs.checkpoint.objects.graph import ObjectGraph
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.nesting import nest
 from tffs.checkpoint.objects.python_types import ARRAY_TYPES
@@ -21,6 +20,7 @@ from tffs.checkpoint.tensors.frameworks.adapter import Saved
 from tffs.checkpoint.tensors.targets import Part, Target
 
 _Targets = list[tuple[str, Target]]
+_Nest = Callable[[dict[str, Any]], Any]
 
 _STAGING_BUDGET = 96 << 20
 """Bytes that wait in host memory, at a time, to be copied to a device or into a variable."""
@@ -49,7 +49,7 @@ def load_tree(
 
 @dataclass
 class TreeRequest:
-    """One call's wishes. It may be read several times, as when a damaged checkpoint is passed over.
+    """A restore's arguments. `read` may run again, as when a damaged checkpoint is passed over.
 
     Every read that succeeds overwrites all of `into`, so nothing of an earlier one remains.
     """
@@ -79,12 +79,11 @@ class TreeRequest:
 
     def read(self, reader: CheckpointReader) -> Any:
         with errors.at(reader.prefix):
-            graph = reader.object_graph()
-            graph = graph if graph and graph.nodes else None
+            nested = nester(reader)
             if self._template is None:
                 with reader.reporting(self.progress, reader.size_of):
-                    return self._read_all(reader, graph)
-            return self._read_template(reader, graph)
+                    return self._read_all(reader, nested)
+            return self._read_template(reader, nested)
 
     @contextlib.contextmanager
     def explaining_failure(self) -> Iterator[None]:
@@ -99,19 +98,19 @@ class TreeRequest:
                 error.add_note(warning)
             raise
 
-    def _read_all(self, reader: CheckpointReader, graph: ObjectGraph | None) -> Any:
+    def _read_all(self, reader: CheckpointReader, nested: _Nest) -> Any:
         tensors: dict[str, Any] = reader.get_tensors(mmap=self.mmap)
         if self._convert:
-            nest_tensors(reader, graph, placeholders := placeholders_of(reader))
+            nested(placeholders := placeholders_of(reader))  # Gives each its Python type.
             for key, saved in placeholders.items():
                 if saved.python_type in ARRAY_TYPES and saved.dtype and saved.dtype.size:
                     tensors[key] = self._convert(tensors[key])
-        return nest_tensors(reader, graph, tensors)
+        return nested(tensors)
 
-    def _read_template(self, reader: CheckpointReader, graph: ObjectGraph | None) -> Any:
+    def _read_template(self, reader: CheckpointReader, nested: _Nest) -> Any:
         match, in_place = Match(self.partial, self._convert), self.into is not None
         try:
-            saved = outlines.outline(nest_tensors(reader, graph, placeholders_of(reader)))
+            saved = outlines.outline(nested(placeholders_of(reader)))
             for name in self.elsewhere - self.top_names:
                 saved.members.pop(name, None)
             build = match.start(self._template, saved, in_place, reader.are_known_to_differ)
@@ -171,11 +170,9 @@ def placeholders_of(reader: CheckpointReader) -> dict[str, Any]:
     return {i.name: Saved("", key=i.name, dtype=i.dtype, shape=i.shape) for i in reader.infos()}
 
 
-def nest_tensors(
-    reader: CheckpointReader, graph: ObjectGraph | None, tensors: dict[str, Any]
-) -> Any:
-    """Takes arrays or placeholders, by key."""
-    if graph is None:
-        return reader.nest(tensors)
-    del tensors[OBJECT_GRAPH_KEY]
-    return nest(graph, tensors)
+def nester(reader: CheckpointReader) -> _Nest:
+    """Returns a function that nests the checkpoint's arrays, or placeholders, given by key."""
+    graph = reader.object_graph()
+    if graph is None or not graph.nodes:
+        return reader.nest
+    return lambda tensors: nest(graph, {k: v for k, v in tensors.items() if k != OBJECT_GRAPH_KEY})

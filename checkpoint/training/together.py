@@ -18,6 +18,7 @@ from tffs.checkpoint.training.restoring import Restored, read_checkpoint
 from tffs.checkpoint.writing import mailboxes, shares
 from tffs.checkpoint.writing.background import BackgroundSaver
 from tffs.checkpoint.writing.commit import Transaction
+from tffs.checkpoint.writing.incremental import Place
 from tffs.checkpoint.writing.meetings import Meeting
 from tffs.checkpoint.writing.ranks import ShardedSave
 from tffs.registry import filesystem_for
@@ -26,7 +27,7 @@ from tffs.vfs.stamp import current_stamp
 Read = Callable[[str], Restored]
 _Prepare = Callable[[], tuple[str, dict[str, Any]]]
 """Checks a save's arguments, and returns its prefix and metadata."""
-_Write = Callable[[Mapping[shares.Place, Any]], None]
+_Write = Callable[[Mapping[Place, Any]], None]
 
 _RANK_NOTE = "rank"
 
@@ -69,7 +70,7 @@ class Ranks:
         metadata: Mapping[str, Any],
         state: Any,
         progress: Progress | None,
-    ) -> tuple[str, Mapping[shares.Place, Any], _Write]:
+    ) -> tuple[str, Mapping[Place, Any], _Write]:
         """Does all that must be done on the caller's thread, such as reducing a DTensor."""
         meeting.purpose = f"a save to {uri.redact(prefix)}"
         with errors.at(prefix):
@@ -79,7 +80,7 @@ class Ranks:
         notes, graph, ties = json.dumps(given, sort_keys=True), share.graph, share.ties
         begin = partial(self._begin, prefix, recorded, meeting.size)
 
-        def write(values: Mapping[shares.Place, Any]) -> None:
+        def write(values: Mapping[Place, Any]) -> None:
             with meeting:
                 with errors.at(prefix):
                     shares.save(meeting, shares.Share(values, graph, ties), notes, begin, progress)

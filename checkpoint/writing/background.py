@@ -74,11 +74,9 @@ class BackgroundSaver:
         """
         with self._lock:
             self.wait()
-            try:
+            with errors.at(prefix):
                 recorded = json.loads(encode_metadata(metadata) or b"{}")
                 flat = tree.as_flat(tensors)[0]
-            except errors.TffsError as error:
-                raise error.at(prefix)
             return self.run(prefix, flat, lambda copies: write(copies, recorded))
 
     def run(
@@ -87,10 +85,8 @@ class BackgroundSaver:
         """Copies a flat mapping's values, and calls `write` with the copies on another thread."""
         with self._lock:
             self.wait()
-            try:
+            with errors.at(prefix):
                 snapshot = self._snapshots.take(flat)
-            except errors.TffsError as error:
-                raise error.at(prefix)
 
             def work() -> str:
                 try:

@@ -18,7 +18,7 @@ from tffs.checkpoint.objects.merging import merge_graphs
 from tffs.checkpoint.tensors import sharding, ties
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.values import Chunked, as_tensor, stated_numbers
-from tffs.checkpoint.writing.incremental import Place as Place
+from tffs.checkpoint.writing.incremental import Place
 from tffs.checkpoint.writing.meetings import Meeting
 from tffs.checkpoint.writing.ranks import RankWriter, Receipt, ShardedSave
 

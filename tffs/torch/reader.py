@@ -21,7 +21,7 @@ from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.frameworks.torch import ADAPTER
 from tffs.checkpoint.tensors.targets import Target
 from tffs.registry import filesystem_for
-from tffs.torch.location import Located
+from tffs.torch.common import Located, finished
 from tffs.vfs.stamp import current_stamp
 
 
@@ -57,9 +57,7 @@ class StorageReader(Located, dcp.StorageReader):  # type: ignore[misc]
             torch.save(values[item.storage_index.fqn], stream := io.BytesIO())
             stream.seek(0)
             planner.load_bytes(item, stream)
-        done = torch.futures.Future()
-        done.set_result(None)
-        return done
+        return finished(None)
 
 
 class _Stored:
@@ -70,14 +68,13 @@ class _Stored:
         index = reader.prefix + paths.INDEX_SUFFIX
         self.version = reader.prefix, current_stamp(filesystem_for(index), index)
         reader.check_current()
-        graph = reader.object_graph()
-        self._graph = graph if graph and graph.nodes else None
+        self._nested = trees.nester(reader)
         self._placeholders = trees.placeholders_of(reader)
-        self._flatten(self._placeholders)  # Gives each its Python type.
+        self._nested(self._placeholders)  # Gives each its Python type.
         self._tensor_keys = _keys_of_tensors(self._placeholders)
         stand_ins = {key: self._stand_in(key) for key in self._tensor_keys}
         keys_by_id = {id(tensor): key for key, tensor in stand_ins.items()}
-        flat, paths_by_name = self._flatten(self._placeholders | stand_ins)
+        flat, paths_by_name = flatten_state_dict(self._nested(self._placeholders | stand_ins))
         self._keys = {n: keys_by_id[id(v)] for n, v in flat.items() if id(v) in keys_by_id}
         described = {name: _describe(value) for name, value in flat.items()}
         self.metadata = metadata.Metadata(described, planner_data=paths_by_name)
@@ -93,7 +90,7 @@ class _Stored:
         for key in arrays.keys() & self._tensor_keys:  # Those in a tuple, which DCP keeps whole.
             arrays[key] = ADAPTER.from_numpy(arrays[key])
         stand_ins = {key: self._stand_in(key) for key in self._keys.values()}
-        return self._flatten(self._placeholders | stand_ins | arrays)[0]
+        return dict(flatten_state_dict(self._nested(self._placeholders | stand_ins | arrays))[0])
 
     def _target(self, item: Any, tensor: Any) -> tuple[str, Target]:
         key = self._keys[item.storage_index.fqn]
@@ -111,12 +108,6 @@ class _Stored:
     def _stand_in(self, key: str) -> Any:
         saved = self._placeholders[key]
         return torch.empty(saved.shape, dtype=getattr(torch, saved.dtype.name), device="meta")
-
-    def _flatten(self, tensors: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        flat, paths_by_name = flatten_state_dict(
-            trees.nest_tensors(self.reader, self._graph, dict(tensors))
-        )
-        return flat, paths_by_name
 
 
 def _keys_of_tensors(placeholders: dict[str, Any]) -> set[str]:

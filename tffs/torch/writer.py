@@ -17,9 +17,9 @@ from tffs.checkpoint.objects import keys, tree
 from tffs.checkpoint.tensors import ties
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.writing import shares
+from tffs.checkpoint.writing.incremental import Place
 from tffs.checkpoint.writing.ranks import Receipt, ShardedSave
-from tffs.checkpoint.writing.shares import Place
-from tffs.torch.location import Located
+from tffs.torch.common import Located, finished
 
 _NAME = "state"
 _log = logging.getLogger("tffs")
@@ -59,6 +59,7 @@ class StorageWriter(Located, dcp.StorageWriter):  # type: ignore[misc]
         return dataclasses.replace(plan, storage_data=self._attempt)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        """The save has one more rank than the job: the coordinator writes the graph in `finish`."""
         self._save = ShardedSave(uri.join(self.path, _NAME), len(plans) + 1)
         return [
             dataclasses.replace(plan, storage_data=_Order(plan.storage_data, rank, self._save))
@@ -79,13 +80,11 @@ class StorageWriter(Located, dcp.StorageWriter):  # type: ignore[misc]
             box = Box(tuple(stated.chunk.offsets), tuple(tensor.shape))
             parts[Place(_key_of(path), box, tuple(stated.size))] = tensor
             tensors.add(path)
-        compared = self._plain_items if save.ranks > 2 else []
+        compared = self._plain_items if save.ranks > 2 else []  # Only with several processes.
         fingerprints = {item.index.fqn: _fingerprint(item, planner) for item in compared}
         tied = _take_ties(parts)
         receipt = shares.write_share(save, rank, parts, tied)
-        done = torch.futures.Future()
-        done.set_result([WriteResult(None, 0, _Result(receipt, tensors, values, fingerprints))])
-        return done
+        return finished([WriteResult(None, 0, _Result(receipt, tensors, values, fingerprints))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         save, ranks = self._save, [result.storage_data for [result] in results]

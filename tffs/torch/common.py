@@ -1,11 +1,24 @@
-"""What the writer and the reader share: where their checkpoint is."""
+"""What the writer and the reader share."""
+
+from typing import Any
+
+import torch
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths
 from tffs.registry import filesystem_for
 
 
+def finished(result: Any) -> Any:
+    """Returns the future that DCP expects of a call, which here has already done its work."""
+    future = torch.futures.Future()
+    future.set_result(result)
+    return future
+
+
 class Located:
+    """Keeps the path of a checkpoint."""
+
     def __init__(self, path: uri.PathLike | None = None) -> None:
         """Without a `path`, pass `checkpoint_id` to DCP's function."""
         self._path: str | None = None
