@@ -134,6 +134,13 @@ class Transaction:
         return self.prefix + paths.INDEX_SUFFIX
 
     @property
+    def _is_conditional(self) -> bool:
+        """Whether the store itself refuses the index unless the old one is unchanged."""
+        fs, url = self.fs, self._index_url
+        is_exclusive = fs.supports("put_if_version") and not _may_have_two_winners(fs, url)
+        return is_exclusive and not self.is_staging
+
+    @property
     def _directory(self) -> str:
         return uri.split(self.prefix)[0]
 
@@ -172,14 +179,21 @@ class Transaction:
             self.prefix, shard_id, paths.STAGING_COUNT if self.is_staging else count
         )
 
-    def publish(self, files: Sequence[str], count: int, encode: EncodeIndex) -> None:
+    def publish(
+        self, files: Sequence[str], count: int, encode: EncodeIndex, *, are_fresh: bool = False
+    ) -> None:
         """Commits an index over finished data files, then deletes those that it made obsolete.
 
         `count` is the one in their names, if those are final. A failure aborts the transaction.
+        `are_fresh` says that the files were stored just now, which shows as well as a listing
+        would that they exist.
         """
         with atomic.locked(self.fs, self._directory):
             try:
-                listed = paths.data_files(self.prefix)
+                if are_fresh and self._is_conditional:
+                    listed = self._taken.union(files)  # Newer leftovers wait for the next save.
+                else:
+                    listed = paths.data_files(self.prefix)
                 obsolete = self._obsolete_after_commit(listed.difference(files))
                 self._check_ready(files, listed)
                 self._taken |= listed
@@ -258,9 +272,13 @@ class Transaction:
         return replaced | {url for url in others - replaced if drafts.is_abandoned(self.fs, url)}
 
     def _delete_obsolete(self, obsolete: set[str], content: Bytes | None) -> None:
-        """`content` is the index that was committed, unless a lock keeps it in place."""
+        """`content` is the index that was committed, unless a lock keeps it in place.
+
+        A conditional write's reply shows that the index is ours, as freshly as a read would.
+        """
         with _keeping_files_in_doubt(self.prefix):
-            if obsolete and content is not None and not self._index_starts_with(content):
+            is_in_doubt = obsolete and not self._is_conditional
+            if is_in_doubt and content is not None and not self._index_starts_with(content):
                 obsolete -= referenced_files(self.prefix)
             removal.delete_quietly(self.fs, obsolete, "a newer save to its prefix has replaced it")
 

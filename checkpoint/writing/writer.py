@@ -152,7 +152,7 @@ class Writer(BaseWriter):
         attached = _attachment.count if _attachment else 0
         sizes = () if _shard_sizes is None else [0] * attached + [*_shard_sizes]
         count = len(sizes) or (OPEN_ENDED_COUNT if layout.is_limited else attached + 1)
-        self._count = count
+        self._count, self._has_attachment = count, bool(attached)
 
         def new_file(number: int) -> PartWriter:
             if sizes and number >= count:
@@ -175,6 +175,7 @@ class Writer(BaseWriter):
             self._urls,
             self._count,
             lambda ids, count: entries.encode(ids, count, self._metadata),
+            are_fresh=len(self._urls) == 1 and not self._has_attachment,
         )
         if is_logged():
             log_done("Saved", self.prefix, entries.stored_size(), self._started)

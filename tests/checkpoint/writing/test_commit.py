@@ -83,6 +83,20 @@ def test_a_deletion_during_an_overwrite_leaves_no_index_without_data(s3_url):
     assert not paths.children(s3_url)
 
 
+def test_a_save_to_a_store_clears_leftovers_and_misses_no_earlier_shard(s3_server, s3_url):
+    prefix = f"{s3_url}/model"
+    s3_server.put(f"{prefix}.data-00007-of-00001", b"left by a kill")
+    checkpoint.save(prefix, tensors(1))
+    assert not unreferenced_files(prefix)
+    writer = checkpoint.Writer(prefix, max_shard_size=100_000)
+    writer.add_all(tensors(2))
+    writer.add("more", tensors(2)["weights"])  # Finishes the first data file.
+    tffs.gfile.remove(min(unreferenced_files(prefix)))
+    with pytest.raises(errors.AbortedError, match="missing"):
+        writer.commit()
+    assert read_version(prefix) == 1
+
+
 @pytest.mark.parametrize("is_overwrite", [False, True])
 def test_two_winners_in_turn_leave_a_whole_checkpoint(tmp_path, configure, is_overwrite):
     configure("file", locking=False)

@@ -11,9 +11,9 @@ TENSORS = {"kernel": np.ones((512, 512), np.float32), "bias": np.zeros(512, np.f
 JOBS = {
     "load a prefix": (3, lambda root: checkpoint.load(f"{root}/run/ckpt-1")),
     "load a folder": (6, lambda root: checkpoint.load(f"{root}/run")),
-    "save": (5, lambda root: checkpoint.save(f"{root}/new/model", TENSORS)),
-    "overwrite": (9, lambda root: checkpoint.save(f"{root}/model", TENSORS)),
-    "edit": (9, lambda root: checkpoint.edit(f"{root}/model", f"{root}/new/model", drop="bias")),
+    "save": (4, lambda root: checkpoint.save(f"{root}/new/model", TENSORS)),
+    "overwrite": (7, lambda root: checkpoint.save(f"{root}/model", TENSORS)),
+    "edit": (8, lambda root: checkpoint.edit(f"{root}/model", f"{root}/new/model", drop="bias")),
     "copy": (12, lambda root: checkpoint.copy(f"{root}/model", f"{root}/new/model")),
 }
 
@@ -48,7 +48,7 @@ def test_the_number_of_requests_of_a_save_that_prunes(s3_url, s3_proxy):
     for step in range(5):
         s3_proxy.requests.clear()
         manager.save(step, TENSORS)
-    assert len(s3_proxy.requests) <= 22, [f"{r.method} {r.target}" for r in s3_proxy.requests]
+    assert len(s3_proxy.requests) <= 21, [f"{r.method} {r.target}" for r in s3_proxy.requests]
 
 
 def test_the_number_of_requests_to_copy_a_step_of_a_run(s3_url, s3_proxy):
