@@ -1,5 +1,6 @@
 """What each key of a checkpoint stands for, its readable name, and choosing keys by pattern."""
 
+import contextlib
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -206,13 +207,12 @@ class Names:
 
     def compile(self, pattern: str) -> re.Pattern[str]:
         """Compiles a pattern. A name such as `w[0]`, which would not match itself, is literal."""
-        if self.key_of(pattern) in self._key_set:
-            try:
-                if not re.fullmatch(pattern, pattern):
-                    return re.compile(re.escape(pattern))
-            except re.error:
-                return re.compile(re.escape(pattern))
-        return compile_pattern(pattern)
+        if self.key_of(pattern) not in self._key_set:
+            return compile_pattern(pattern)
+        with contextlib.suppress(re.error):
+            if re.fullmatch(pattern, pattern):
+                return re.compile(pattern)
+        return re.compile(re.escape(pattern))
 
     def matching(self, pattern: str) -> set[str]:
         """Returns the keys that match, as they are or by one of their other names."""

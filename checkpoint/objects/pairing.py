@@ -19,7 +19,6 @@ from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from tffs import errors
-from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.objects.nodes import Graph
 from tffs.checkpoint.objects.optimizers import KERAS_STATE, KERAS_WEIGHTS
@@ -59,23 +58,23 @@ class Pairing(NamedTuple):
 
 def pair(a: Names, b: Names) -> Pairing:
     """Pairs the tensors of two checkpoints. The object graphs themselves pair up by key."""
+    same_keys = {key: key for key in filter(set(b.keys).__contains__, a.keys)}
     if not (a.graph and a.graph.nodes and b.graph and b.graph.nodes):
         if (a.has_numbered_layers or b.has_numbered_layers) and (keys := _pair_renumbered(a, b)):
             return Pairing(keys, [], True)
-        keys = _matched({key: key for key in a.keys}, {key: key for key in b.keys})
-        _pair_rest(keys, a.keys, b.keys, a.readable, b.readable)
-        return Pairing(keys, [])
+        names = ({key: side.name_of(key) for key in side.keys} for side in (a, b))
+        return Pairing(_pair_rest(same_keys, *names), [])
     if a.graph.serialized == b.graph.serialized and not a.stranded:
-        return Pairing({key: key for key in set(a.keys).intersection(b.keys)}, [])
+        return Pairing(same_keys, [])
     matcher = _Matcher(_Side(a, a.graph), _Side(b, b.graph))
     partners = matcher.match()
     keys = _matched(
         {key: (partners.get(node), part) for key, (node, part) in matcher.a.parts.items()},
         dict(matcher.b.parts),
     )
-    _pair_rest(keys, matcher.a.unreached_keys(), matcher.b.unreached_keys(), {}, {})
+    keys = _pair_rest(keys, matcher.a.unreached_keys(), matcher.b.unreached_keys())
     if matcher.a.is_saved_model != matcher.b.is_saved_model:  # An export keeps only the names.
-        _pair_rest(keys, a.scoped_names, b.scoped_names, a.scoped_names, b.scoped_names)
+        keys = _pair_rest(keys, a.scoped_names, b.scoped_names)
     guessed = [key for key, (node, _) in matcher.a.parts.items() if node in matcher.guessed]
     return Pairing(keys, sorted(set(guessed).intersection(keys) - a.optimizer_keys))
 
@@ -118,18 +117,12 @@ def _matched(a: Mapping[_Key, object], b: Mapping[_Key, object]) -> dict[_Key, _
     return {key: by_label[label] for key, label in a.items() if label in by_label}
 
 
-def _pair_rest(
-    keys: dict[str, str],
-    a: Iterable[str],
-    b: Iterable[str],
-    names_a: Mapping[str, str],
-    names_b: Mapping[str, str],
-) -> None:
-    """Adds to `keys` those of `a` and `b` that are still single and have the same name."""
+def _pair_rest(keys: dict[str, str], a: Mapping[str, str], b: Mapping[str, str]) -> dict[str, str]:
+    """Returns `keys`, and the pairs of keys that are still single and have the same label."""
     taken = set(keys.values())
-    keys |= _matched(
-        {key: names_a.get(key, key) for key in a if key not in keys},
-        {key: names_b.get(key, key) for key in b if key not in taken},
+    return keys | _matched(
+        {key: label for key, label in a.items() if key not in keys},
+        {key: label for key, label in b.items() if key not in taken},
     )
 
 
@@ -213,10 +206,10 @@ class _Side:
             if node not in self.partners and node not in self._slot_nodes
         ]
 
-    def unreached_keys(self) -> list[str]:
+    def unreached_keys(self) -> dict[str, str]:
         reached = {slot.slot_variable_node_id for slot in self.graph.slots}.union(self.graph.paths)
         owned = {key for key, (node_id, _) in self.parts.items() if node_id in reached}
-        return [key for key in self.names.keys if key == OBJECT_GRAPH_KEY or key not in owned]
+        return {key: key for key in self.names.keys if key not in owned}
 
 
 class _Matcher:

@@ -65,14 +65,13 @@ def nothing_at(url: str) -> errors.TffsError:
             f"this folder holds no checkpoint{_name_largest_file(url, names)}{hint}", url
         )
     directory, wanted = uri.split(url)
-    indexes = []
+    indexes: set[str] = set()
     if uri.parse(url)[2]:
         with contextlib.suppress(errors.TffsError):
-            siblings = listing.file_names(paths.children(directory))
-            indexes = [name for name in siblings if name.endswith(paths.INDEX_SUFFIX)]
-    if {wanted, wanted + paths.INDEX_SUFFIX} & set(indexes):
+            indexes = listing.sort_files(paths.children(directory)).indexes
+    if {wanted, wanted.removesuffix(paths.INDEX_SUFFIX)} & indexes:
         return errors.NotFoundError("its index is a link to a missing file; fetch that", url)
-    nearby = [Source(n.removesuffix(paths.INDEX_SUFFIX)) for n in sorted(indexes, key=natural_key)]
+    nearby = list(map(Source, sorted(indexes, key=natural_key)))
     return errors.NotFoundError(
         f"no checkpoint here: no {paths.INDEX_SUFFIX} file, V1 file or folder of them"
         + mention(nearby),

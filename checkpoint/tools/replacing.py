@@ -122,8 +122,9 @@ def moving_averages(names: Names, kept: Collection[str]) -> dict[str, str]:
     if not found:
         raise errors.InvalidArgumentError(
             "no weight has a moving average from tf.train.ExponentialMovingAverage or from a "
-            "Keras 3 optimizer's use_ema. A .keras or .h5 file does not say which those are: "
-            "load it, and call optimizer.finalize_variable_values(model.trainable_variables)"
+            "Keras 3 optimizer's use_ema. A .keras or .weights.h5 file keeps those by position, "
+            "with no word of whose they are: load it in Keras, call "
+            "model.optimizer.finalize_variable_values(model.trainable_variables), and save it again"
         )
     return found
 

@@ -1,14 +1,13 @@
 """Printing results. Names come from files, so nothing in them may act on a terminal."""
 
 import json
-import math
 import os
 import shutil
 import sys
 import textwrap
 import time
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import click
@@ -84,20 +83,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def print_json(result: Any) -> None:
+def print_json(result: Any, default: Callable[[Any], Any] | None = None) -> None:
     """JSON has no NaN or infinity, so those become the strings "NaN", "Infinity", "-Infinity"."""
     try:
-        click.echo(json.dumps(result, allow_nan=False))
+        click.echo(json.dumps(result, allow_nan=False, default=default))
     except ValueError:
-        click.echo(json.dumps(_finite(result)))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        click.echo(json.dumps(json.loads(json.dumps(result, default=default), parse_constant=str)))
 
 
 def print_table(

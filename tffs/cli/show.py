@@ -58,9 +58,11 @@ def command(path: str, name: str, index: tuple[Any, ...], in_full: bool, as_json
         key = info.name
         if as_json:
             values = reader.get_slice(key)[index if ... in index else (*index, ...)]
-            shown = {"slice_shape": values.shape, "values": _plain(values.tolist())}
+            shown = {"slice_shape": values.shape, "values": values.tolist()}
             prefix = uri.redact(reader.prefix)
-            output.print_json({"prefix": prefix, **(output.tensor_json(info) or {}), **shown})
+            output.print_json(
+                {"prefix": prefix, **(output.tensor_json(info) or {}), **shown}, _plain
+            )
             return
         with np.printoptions(threshold=sys.maxsize if in_full else None):
             text = preview(reader, key, index)
@@ -78,10 +80,9 @@ def _as_stored(reader: CheckpointReader, name: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
+    """Returns an element that JSON lacks in a form that it has."""
     if isinstance(value, complex):
         return [value.real, value.imag]
     if isinstance(value, Variant):
         return {"base64": base64.b64encode(value.serialized).decode()}
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+    return value.decode(errors="backslashreplace")
