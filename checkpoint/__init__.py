@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from tffs.checkpoint.tools.averaging import average
     from tffs.checkpoint.tools.comparing import Comparison, Difference, diff
     from tffs.checkpoint.tools.converting import convert
-    from tffs.checkpoint.tools.copying import copy
-    from tffs.checkpoint.tools.copying_trees import Copied, copy_run, copy_tree
+    from tffs.checkpoint.tools.copying.checkpoints import copy
+    from tffs.checkpoint.tools.copying.trees import Copied, copy_run, copy_tree
     from tffs.checkpoint.tools.describing import Branch, Description, Totals, describe
     from tffs.checkpoint.tools.editing import Change, Edited, edit
     from tffs.checkpoint.tools.previewing import preview
@@ -119,7 +119,7 @@ _MODULE_BY_LAZY_NAME = {
     "Change": "tools.editing",
     "CheckpointManager": "training.manager",
     "Comparison": "tools.comparing",
-    "Copied": "tools.copying_trees",
+    "Copied": "tools.copying.trees",
     "Description": "tools.describing",
     "Difference": "tools.comparing",
     "Edited": "tools.editing",
@@ -139,9 +139,9 @@ _MODULE_BY_LAZY_NAME = {
     "Written": "tools.saving",
     "average": "tools.averaging",
     "convert": "tools.converting",
-    "copy": "tools.copying",
-    "copy_run": "tools.copying_trees",
-    "copy_tree": "tools.copying_trees",
+    "copy": "tools.copying.checkpoints",
+    "copy_run": "tools.copying.trees",
+    "copy_tree": "tools.copying.trees",
     "delete_checkpoint": "training.deleting",
     "describe": "tools.describing",
     "diff": "tools.comparing",

@@ -18,11 +18,11 @@ from tffs.checkpoint.tensors import dtypes
 from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving
+from tffs.checkpoint.tools.copying.in_store import DeclinedError
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
 from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
 from tffs.checkpoint.tools.tables import find_tables
 from tffs.checkpoint.writing import destinations
-from tffs.checkpoint.writing.attachments import DeclinedError
 
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -147,12 +147,14 @@ def edit(
         if casts:
             notes.append("TensorFlow restores a tensor only into a variable of the same dtype")
 
-        def read(infos: list[TensorInfo]) -> contextlib.AbstractContextManager[Iterator[Part]]:
-            in_order = {key: origins[key] for key in (old_keys[info.name] for info in infos)}
-            return replacing.stream_from(in_order, progress, converted)
-
         def write(stretches: editing_in_store.Stretches | None) -> str:
             moved = [after[key] for key in keys if not stretches or key not in stretches.taken]
+            report = stretches.report_rest if stretches else progress
+
+            def read(infos: list[TensorInfo]) -> contextlib.AbstractContextManager[Iterator[Part]]:
+                in_order = {key: origins[key] for key in (old_keys[info.name] for info in infos)}
+                return replacing.stream_from(in_order, report, converted)
+
             return saving.write_checkpoint(
                 target, readers, moved, read, at_hand, max_shard_size, attachment=stretches
             )
@@ -162,7 +164,7 @@ def edit(
             keeps_values = not (casts or any(origin.steps for origin in origins.values()))
             if (renames or is_dropping) and keeps_values and max_shard_size is None:
                 new_keys = {key: new for key, new in keys.items() if key not in at_hand}
-                stretches = editing_in_store.plan(reader, target, new_keys, is_dropping)
+                stretches = editing_in_store.plan(reader, target, new_keys, is_dropping, progress)
             try:
                 path = write(stretches)
             except DeclinedError:

@@ -5,7 +5,6 @@ only whole files can keep those from which nothing is dropped.
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,16 +14,16 @@ from tffs.checkpoint.formats.bundle.layout import ALIGNMENT, why_unsliceable
 from tffs.checkpoint.formats.bundle.new_index import NewEntries
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.bundle.tensor_writer import SlicedTensor
+from tffs.checkpoint.formats.progress import Meter, Progress
 from tffs.checkpoint.formats.slices import slice_key
 from tffs.checkpoint.formats.store import Piece, encode_name, is_text
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.reading.reader import CheckpointReader
-from tffs.checkpoint.writing.attachments import AttachedFile, DeclinedError, NewFile, run_copies
+from tffs.checkpoint.tools.copying.in_store import Span, copy_spans, stays_in_store
+from tffs.checkpoint.writing.attachments import AttachedFile, NewFile
 from tffs.checkpoint.writing.commit import Transaction
 from tffs.checkpoint.writing.destinations import Destination, PrefixDestination
-from tffs.ops import FileStatistics
 from tffs.registry import filesystem_for
-from tffs.vfs import transfer
 
 _MIN_STRETCH = 256 << 10
 _MAX_STRETCHES = 4096
@@ -37,28 +36,35 @@ class _Stretch(NamedTuple):
 
 
 def plan(
-    reader: CheckpointReader, target: Destination, keys: Mapping[str, str], drops: bool
+    reader: CheckpointReader,
+    target: Destination,
+    keys: Mapping[str, str],
+    drops: bool,
+    progress: Progress | None,
 ) -> "Stretches | None":
     """`keys` has the new key of each tensor whose bytes stay. `drops` is whether any is dropped."""
-    store, fs = reader.store, filesystem_for(reader.prefix)
+    store = reader.store
     if not (isinstance(store, BundleCheckpoint) and isinstance(target, PrefixDestination)):
         return None
-    if not transfer.is_one_store(fs, reader.prefix, target.prefix):
-        return None
-    if target.base is not None and target.prefix != reader.prefix:
-        return None  # Unverified data must not replace another checkpoint.
     size = sum(info.nbytes for info in store.infos() if info.name in keys)
-    if size < transfer.MIN_COPY_IN_STORE or store.index.byte_order != "<":
+    replaces_another = target.base is not None and target.prefix != reader.prefix
+    if not stays_in_store(reader.prefix, target.prefix, size, replaces_another):
         return None
-    stretches = Stretches(store, keys, drops)
-    return stretches if stretches.count else None
+    stretches = Stretches(store, keys, drops, progress)
+    return stretches if stretches.count and store.index.byte_order == "<" else None
 
 
 class Stretches:
     """An `Attachment` of the tensors whose old keys are in `taken`."""
 
-    def __init__(self, store: BundleCheckpoint, keys: Mapping[str, str], drops: bool) -> None:
-        self._store, self._keys = store, keys
+    def __init__(
+        self,
+        store: BundleCheckpoint,
+        keys: Mapping[str, str],
+        drops: bool,
+        progress: Progress | None,
+    ) -> None:
+        self._store, self._keys, self._progress = store, keys, progress
         self._fs = fs = filesystem_for(store.url)
         infos = {info.name: info for info in store.infos()}
         pieces = {name: store.pieces(name) for name in infos}
@@ -71,12 +77,11 @@ class Stretches:
         }
         stored = [piece for cut in pieces.values() for piece in cut if piece.location.size]
         stored.sort(key=lambda piece: piece.location[:2])
-        self._statistics: dict[str, FileStatistics] = {}
-        urls = {piece.location.url for piece in stored if piece.name in wanted}
-        fs.run_requests(lambda url: self._statistics.update({url: fs.stat(url)}), urls)
+        urls = list({piece.location.url for piece in stored if piece.name in wanted})
+        self._statistics = dict(zip(urls, fs.run_requests(fs.stat, urls), strict=True))
         found: list[_Stretch] = []
         for url, in_file in groupby(stored, lambda piece: piece.location.url):
-            if url in urls:
+            if url in self._statistics:
                 found += self._stretches(url, list(in_file), wanted, drops)
         found.sort(key=lambda stretch: -len(stretch.span))
         found = [one for one in found[:_MAX_STRETCHES] if len(one.span) >= _MIN_STRETCH]
@@ -87,10 +92,10 @@ class Stretches:
             if self.taken == names:
                 break
             found = [one for one in found if all(p.name in self.taken for p in one.pieces)]
-        self._found, self.count = (
-            sorted(found, key=lambda one: (one.url, one.span.start)),
-            len(found),
-        )
+        self._found = sorted(found, key=lambda one: (one.url, one.span.start))
+        self.count = len(found)
+        self._size = sum(infos[name].nbytes for name in self.taken)
+        self._total = sum(info.nbytes for name, info in infos.items() if name in keys)
         self._whole = {
             name for name in self.taken if pieces[name][0].box.shape == infos[name].shape
         }
@@ -126,17 +131,19 @@ class Stretches:
 
     def store(self, transaction: Transaction, new_file: NewFile) -> list[AttachedFile]:
         """Raises `DeclinedError` if the store will not copy."""
-        urls = [""] * self.count
-
-        def copy(number: int, url: str, span: range, _pieces: object) -> None:
-            with new_file(number, len(span)) as upload:
-                if not transfer.copy_in_store(self._fs, url, self._statistics[url], upload, span):
-                    raise DeclinedError
-            urls[number] = upload.url
-
-        run_copies(self._fs, [partial(copy, n, *one) for n, one in enumerate(self._found)])
-        self._store.check_current()  # So the versions that were copied are those of this index.
+        spans = [Span(url, self._statistics[url], span) for url, span, _ in self._found]
+        meter = Meter(lambda done, _: self._report(done), self._size)
+        urls = copy_spans(self._store, spans, new_file, meter.advance)
+        meter.finish()
         return list(map(AttachedFile, urls, map(self._entries, self._found)))
+
+    def report_rest(self, done: int, _total: int) -> None:
+        """The `Progress` of the tensors that are not taken. They are written after the copies."""
+        self._report(self._size + done)
+
+    def _report(self, done: int) -> None:
+        if self._progress:
+            self._progress(done, self._total)
 
     def _entries(self, stretch: _Stretch) -> NewEntries:
         entries = NewEntries()

@@ -1,13 +1,11 @@
 """Data files that join a save whole, beside those that its writer fills tensor by tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from tffs.checkpoint.formats.bundle.new_index import NewEntries
 from tffs.checkpoint.formats.bundle.tensor_writer import SlicedTensor
 from tffs.checkpoint.writing.commit import Transaction
-from tffs.runtime import parallel
-from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.parts import PartWriter
 
 NewFile = Callable[[int, int], PartWriter]
@@ -30,13 +28,3 @@ class Attachment(Protocol):
 
     def store(self, transaction: Transaction, new_file: NewFile) -> list[AttachedFile]:
         """Makes the files durable, as files of the transaction."""
-
-
-class DeclinedError(Exception):
-    """The store will not copy a file, so the caller must move the bytes itself."""
-
-
-def run_copies(fs: Dispatcher, copies: Sequence[Callable[[], None]]) -> None:
-    """A store does the work of a copy. On a disk, the CPU does."""
-    is_remote = fs.capabilities.remote
-    parallel.run(copies, fs.capabilities.concurrency if is_remote else parallel.cpu_count())

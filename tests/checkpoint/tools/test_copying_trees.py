@@ -11,7 +11,7 @@ import tffs
 from tests.support.runs import resumed, save_steps, steps_in
 from tests.support.tools import contents, error, flip_byte, report, run
 from tffs import checkpoint, errors, gfile
-from tffs.checkpoint.tools.copying_bytes import Copier
+from tffs.checkpoint.tools.copying.copier import Copier
 
 
 @pytest.fixture

@@ -113,6 +113,15 @@ def test_a_renaming_leaves_the_data_in_the_store(tf, store, shard_size):
     assert_tensorflow_reads(tf, source, renamed)
 
 
+@pytest.mark.parametrize("change", [{"rename": {"kernel": "w"}}, {"drop": "^1/"}])
+def test_an_edit_reports_the_bytes_that_stay_in_the_store(s3_url, change):
+    source, reports = checkpoint.save(f"{s3_url}/a", model(3)), []
+    edited = checkpoint.edit(source, f"{s3_url}/b", **change, progress=lambda *r: reports.append(r))
+    size = edited.written.nbytes
+    assert reports == sorted(reports) and reports[-1] == (size, size)
+    assert {total for _, total in reports} == {size}
+
+
 def test_a_renamed_tree(store):
     tensors = model()
     source = checkpoint.save(

@@ -8,15 +8,9 @@ from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.paths import SAVED_MODEL_FILES, SAVED_MODEL_PREFIX
 from tffs.checkpoint.formats.progress import Progress
-from tffs.checkpoint.tools.copying_bytes import (
-    Copier,
-    copy_bundle,
-    copy_folder,
-)
-from tffs.checkpoint.writing.destinations import (
-    PrefixDestination,
-    already_exists,
-)
+from tffs.checkpoint.tools.copying.bundles import copy_bundle
+from tffs.checkpoint.tools.copying.copier import Copier, copy_folder, not_in_one_step
+from tffs.checkpoint.writing.destinations import PrefixDestination, already_exists
 from tffs.registry import filesystem_for
 from tffs.vfs import drafts
 from tffs.vfs.defaults import tree_of
@@ -43,11 +37,7 @@ def copy_saved_model(
     """The program comes last, so an interrupted copy is no model, and `overwrite` finishes it."""
     fs = filesystem_for(target)
     if saved_model_at(target):
-        raise errors.AlreadyExistsError(
-            "a SavedModel is here, and its files cannot be replaced in one step; copy to a new "
-            "folder, or delete this one first",
-            target,
-        )
+        raise not_in_one_step("a SavedModel", target)
     try:
         tree = tree_of(filesystem_for(model), model)
     except errors.UnimplementedError:

@@ -10,14 +10,10 @@ from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.reading import sources
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tools import saved_models, saving
-from tffs.checkpoint.tools.copying_bytes import (
-    Copier,
-    copy_bundle,
-    copy_export,
-    copy_v1,
-)
-from tffs.checkpoint.tools.copying_files import copy_files
-from tffs.checkpoint.tools.copying_models import copy_saved_model, has_variables, saved_model_at
+from tffs.checkpoint.tools.copying.bundles import copy_bundle
+from tffs.checkpoint.tools.copying.copier import Copier
+from tffs.checkpoint.tools.copying.files import copy_export, copy_read_only, copy_v1
+from tffs.checkpoint.tools.copying.models import copy_saved_model, has_variables, saved_model_at
 from tffs.checkpoint.training import history, state_file
 from tffs.checkpoint.writing.destinations import (
     Destination,
@@ -56,7 +52,7 @@ def copy(
             return saving.summarize(target, reader.infos(), [], [reader])
     is_folder, children = _look_at(target)
     if found.file_format and not found.format.is_writable:
-        return copy_files(found, target, is_folder, overwrite, progress)
+        return copy_read_only(found, target, is_folder, overwrite, progress)
     stem = without_shard_suffix(found.prefix) if found.v1_files else found.prefix
     if is_folder:
         target = uri.join(target, registry.file_name(stem))
