@@ -1,4 +1,4 @@
-"""Builds `tffs._loops` from loops.c, page_cache.c and exit_status.c."""
+"""Builds `tffs._loops` from loops.c, objects.c, page_cache.c and exit_status.c."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ ffibuilder.cdef(Path("csrc/loops.h").read_text())
 ffibuilder.set_source(
     "tffs._loops",
     '#include <stdint.h>\n#include "loops.h"',
-    sources=["csrc/loops.c", "csrc/page_cache.c", "csrc/exit_status.c"],
+    sources=["csrc/loops.c", "csrc/objects.c", "csrc/page_cache.c", "csrc/exit_status.c"],
     include_dirs=["csrc"],
     depends=["csrc/loops.h"],
 )

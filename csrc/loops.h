@@ -36,8 +36,27 @@ int64_t decode_entries(const uint8_t *data, const int64_t *starts, const int64_t
 void encode_entries(const Entry *entries, int64_t count, const int64_t *dims, const uint8_t *extras,
                     const int64_t *extra_bounds, uint8_t *out, int64_t *bounds);
 
-/* As pread, but what is not cached yet gets cached in huge pages. It is in page_cache.c. */
-int64_t read_in_huge_pages(int descriptor, uint8_t *buffer, int64_t size, int64_t offset);
+#define BULK_SIZE 0x100000
+
+typedef struct {
+  int64_t offset, size;
+  char *buffer;
+} Span;
+
+/* Reads each span in turn, until one is short or fails, and returns the bytes read in all. With
+ * `in_huge_pages`, stretches of BULK_SIZE or more that are not cached yet get cached in huge pages.
+ * `finished` gets CLOCK_MONOTONIC's seconds at the end. It is in page_cache.c, as is the next. */
+int64_t read_spans(int descriptor, const Span *spans, int64_t count, int in_huge_pages,
+                   double *finished);
+
+/* Extends a file to `size` with unwritten blocks, if its filesystem can. posix_fallocate would
+ * write to every block where it cannot. */
+void reserve_blocks(int descriptor, int64_t size);
+
+/* Replaces each item of an array of Python objects with a record of `data`, as `bytes` or as text.
+ * Returns 0 if memory ran out. It is in objects.c. */
+int split_into_objects(const char *data, const int64_t *bounds, int64_t count, int as_text,
+                       void **objects);
 
 /* Makes an exit with status 0 end with status 1. It is in exit_status.c. */
 void fail_a_successful_exit(void);

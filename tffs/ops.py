@@ -7,7 +7,7 @@ or else raises `UnimplementedError`. Filesystem slots may be called from several
 Slots are only ever appended.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from io import RawIOBase
@@ -18,6 +18,8 @@ ABI_VERSION = 0
 API_VERSION = 0
 
 Bytes = bytes | bytearray | memoryview
+Span = tuple[int, memoryview]
+"""An offset in a file, and a buffer to fill from there."""
 
 
 class FileStatistics(NamedTuple):
@@ -264,6 +266,12 @@ class ExtensionOps(OpTable):
 
     That is the path itself, or the file that a link leads to. Only with None, as for a device, does
     `new_upload` get a file that need not be new.
+    """
+    read_spans: Callable[[Any, Any, Sequence[Span]], int] | None = None
+    """Fills buffers from an open random-access file, and gives up the GIL only once for them all.
+
+    It returns the bytes read in all. If they are too few, `read` is asked for each span instead.
+    It is used only while that slot is the file's own method, so that no wrapper is bypassed.
     """
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from fastcrc import crc32
 
 from tffs.checkpoint.tensors.dtypes import Array
+from tffs.ops import Bytes
+from tffs.runtime import gil
 
 crc: Callable[..., int] = crc32.iscsi
 """CRC-32C: `crc(data, previous=0)`. It takes any contiguous buffer."""
@@ -14,6 +16,7 @@ crc: Callable[..., int] = crc32.iscsi
 _Checksums = TypeVar("_Checksums", int, Array)
 _MASK_DELTA = 0xA282EAD8
 _LARGEST_WITH_GIL = (16 << 10) - 256  # fastcrc releases the GIL from 16 KiB on.
+_BRIEF_SIZE = 256 << 10
 _ONE = 1 << 31  # Polynomials are bit-reversed: the top bit is x^0.
 
 
@@ -21,6 +24,24 @@ class Algorithm(NamedTuple):
     update: Callable[..., int]
     """`update(data, previous=0)`. It releases the GIL for a large buffer."""
     polynomial: int
+
+    def keeping_gil(self, data: Bytes, previous: int = 0) -> int:
+        """As `update`, for work that is short beside the wait to get the GIL back."""
+        if len(data) <= _LARGEST_WITH_GIL:
+            return self.update(data, previous)
+        update, view = self.update, memoryview(data)
+        for start in range(0, len(view), _LARGEST_WITH_GIL):
+            previous = update(view[start : start + _LARGEST_WITH_GIL], previous)
+        return previous
+
+    def of(self, data: Bytes, previous: int = 0) -> int:
+        """Returns a checksum. It releases the GIL only if that is likely to pay."""
+        is_brief = len(data) < _BRIEF_SIZE or gil.is_contended()
+        return self.keeping_gil(data, previous) if is_brief else self.update(data, previous)
+
+    def of_each(self, buffers: Iterable[Bytes], previous: Iterable[int], longest: int) -> list[int]:
+        checksum = self.update if longest <= _LARGEST_WITH_GIL else self.of
+        return list(map(checksum, buffers, previous))
 
     def accumulate(self, initial: int, parts: Iterable[tuple[int, int]]) -> list[int]:
         """Returns `initial`, then the running checksum after each (checksum, size) part."""
@@ -34,13 +55,6 @@ class Algorithm(NamedTuple):
 
 CRC32C = Algorithm(crc, 0x82F63B78)
 ZIP_CRC32 = Algorithm(crc32.iso_hdlc, 0xEDB88320)
-
-
-def crc_keeping_gil(data: memoryview, previous: int) -> int:
-    """As `crc`, for a chunk that takes microseconds. Getting the GIL back can take 5 ms."""
-    for start in range(0, len(data), _LARGEST_WITH_GIL):
-        previous = crc(data[start : start + _LARGEST_WITH_GIL], previous)
-    return previous
 
 
 def mask(value: _Checksums) -> _Checksums:

@@ -1,17 +1,15 @@
-"""Running read plans on several threads, and verifying what they read.
+"""Turning requests for pieces into the steps that read, verify and deliver them."""
 
-A range costs two calls that release the GIL, one to read and one to checksum, whatever its size.
-"""
-
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint.formats import identify, planner
+from tffs.checkpoint.formats import fetching, planner
+from tffs.checkpoint.formats.fetching import Fetch, Payload, Step, start_gather
 from tffs.checkpoint.formats.planner import Gather, Limits, Range
 from tffs.checkpoint.formats.store import (
     NO_CHECKSUM,
@@ -22,33 +20,31 @@ from tffs.checkpoint.formats.store import (
     Piece,
     Report,
     Request,
-    check_sharing,
     raise_fault,
     read_range,
 )
+from tffs.checkpoint.formats.verifier import Tally, Verifier
 from tffs.checkpoint.tensors.casts import cast_each, copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
 from tffs.runtime.memory import Arena, Scratch
-from tffs.vfs.files import RandomAccessFile
 
-Payload = bytearray | memoryview
 _array_over: Callable[..., Array] = np.ndarray
 _MAPPED_STEP = 8 << 20
 
-
-class Tally:
-    """The checksums of the parts of one extent, as they are read in any order."""
-
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
-        self.parts: dict[int, tuple[int, int]] = {}  # From start to checksum and size.
-        self.has_bad_chunk = False
-
-
 Tallies = dict[tuple[str, int], Tally]
 """By file and offset."""
+
+
+class ColumnReads(NamedTuple):
+    """The planned reads of `Columns`, which `Engine.fill` runs."""
+
+    steps: Sequence[Step] = ()
+    unsummed: Sequence[Extent] = ()
+    """An extent without a checksum from each file that has any."""
+
+
+NO_COLUMNS = ColumnReads()
 
 
 class Engine:
@@ -56,47 +52,26 @@ class Engine:
 
     def __init__(self, checkpoint: OpenCheckpoint, verify: bool) -> None:
         self._checkpoint = checkpoint
-        self._verify = verify
         self._file = checkpoint.open_files.get
-        self._crc = checkpoint.algorithm.update
-        self._fs = filesystem_for(checkpoint.url)
-        self._file_sizes: dict[str, int] = {}
+        self._capabilities = filesystem_for(checkpoint.url).capabilities
         self._surveyed: dict[tuple[str, int, int], Chunks] = {}
-        self.limits = Limits.of(self._fs.capabilities)
+        self.verifier = Verifier(checkpoint, verify)
+        self.limits = Limits.of(self._capabilities)
         self.on_read: Callable[[int], object] = lambda size: None
         """Told the size of each range of a large piece, or of each batch of columns, once read."""
-
-    def check_stored(self, pieces: Sequence[Piece], report: Report) -> list[Piece]:
-        """Returns the pieces that the files have room for. Call it before allocating for them."""
-        extents = [piece.location for piece in pieces if isinstance(piece.location, Extent)]
-        stored = self._measure({extent.url for extent in extents})
-        sound, claimed = [], 0
-        for piece in pieces:
-            try:
-                if isinstance(extent := piece.location, Extent):
-                    if extent.offset + extent.size > self._file_sizes.get(extent.url, -1):
-                        raise self._not_stored(piece.name, extent)
-                    claimed += piece.box.volume * piece.dtype.size if extent.view else extent.size
-                else:
-                    self._checkpoint.check_stored(piece)
-                sound.append(piece)
-            except (errors.DataLossError, errors.NotFoundError) as fault:
-                report(fault)
-        check_sharing(claimed, stored)
-        return sound
 
     def fill(
         self,
         requests: Sequence[Request],
         report: Report,
         deferred: Tallies | None = None,
-        also: Sequence[parallel.Task] = (),
+        also: ColumnReads = NO_COLUMNS,
     ) -> None:
         """Reads and verifies checked pieces. After a fault, a request's `out` may hold anything.
 
         `deferred` is for a caller that reads all of a tensor, a run of elements at a time. The
-        read then stays on the caller's thread, and is verified only by `judge(deferred.values())`.
-        `also` are other reads to run on the same threads.
+        read then stays on the caller's thread, and is verified only once the verifier judges it.
+        `also` runs on the same threads.
         """
         small, large, others = [], [], []
         for request in requests:
@@ -108,13 +83,12 @@ class Engine:
             else:
                 small.append(request)
         large.sort(key=lambda request: request.piece.location[:2])
-        threads = self._fs.capabilities.concurrency if deferred is None else 1
+        threads = self._capabilities.concurrency if deferred is None else 1
         scratch, tallies = Scratch(), list[Tally]()
         # A decoding cannot be split, so the largest start first and the threads finish together.
         encoded = [request for request in large if request.piece.location.decode]
         encoded.sort(key=lambda request: -request.piece.location.size)
-        tasks: list[parallel.Task] = [partial(self._decode, one, None, report) for one in encoded]
-        tasks += also
+        steps: list[Step] = [partial(self._decode, one, None, report) for one in encoded]
         if deferred is None:
             self._survey([r.piece for r in large if self._needs_chunks(r)], scratch, threads)
         for request in large:
@@ -130,25 +104,16 @@ class Engine:
                     self._survey([piece], scratch, threads)
                     chunks = self._chunks_of(extent)
             ranges = planner.plan_ranges(request, self.limits, chunks.size if chunks else 1)
-            tasks += (partial(self._read, one, tally, chunks, scratch) for one in ranges)
-        tasks += self._small_tasks(small, report)
-        self._run(tasks, threads)
-        self.judge(tallies, report)
-        self._confirm(request.piece.location for request in small + large)
+            steps += (partial(self._start_range, one, tally, chunks, scratch) for one in ranges)
+        # Last, since a small read of a cold file keeps the kernel from caching a huge page there.
+        steps += [*also.steps, *self._small_steps(small, report)]
+        fetching.run(steps, self._capabilities, threads)
+        self.verifier.judge(tallies, report)
+        extents = [request.piece.location for request in small + large]
+        self.verifier.confirm_unchanged([*extents, *also.unsummed])
         if others:
             self._checkpoint.fill(others, report)
-        if self._verify:
-            try:
-                self._checkpoint.verify_enclosing(requests)
-            except errors.DataLossError as fault:
-                report(fault.at(self._checkpoint.url))
-
-    def judge(self, tallies: Iterable[Tally], report: Report) -> None:
-        """Reports each extent whose parts do not add up to its checksum."""
-        for tally in tallies:
-            extent = tally.piece.location
-            if tally.has_bad_chunk or (tally.parts and self._running(tally)[-1] != extent.checksum):
-                report(self._mismatch(tally.piece.name, extent))
+        self.verifier.verify_enclosing(requests, report)
 
     def read_one(self, piece: Piece) -> Array | None:
         """Reads a small piece through the block cache, since its neighbours tend to come next.
@@ -158,21 +123,19 @@ class Engine:
         extent = piece.location
         if not (isinstance(extent, Extent) and extent.is_plain):
             return None
-        is_stored = extent.offset + extent.size <= self._file_sizes.get(extent.url, -1)
-        if extent.size > self.limits.small or not is_stored:
+        if extent.size > self.limits.small or not self.verifier.is_known_to_be_stored(extent):
             return None
         payload = self._file(extent.url).read(extent.offset, extent.size)
-        if len(payload) < extent.size or not self._is_sound(extent, payload):
+        if len(payload) < extent.size or not self.verifier.is_sound(extent, payload):
             return None
-        self._confirm([extent])
-        if self._verify:
-            self._checkpoint.verify_enclosing(())
+        self.verifier.confirm_unchanged([extent])
+        self.verifier.verify_enclosing((), raise_fault)
         return _array_over(piece.box.shape, piece.dtype.dtype, payload)
 
     def read_columns(
         self, columns: Columns, names: Sequence[str], floats_as: DType | None, arrays: Array
-    ) -> list[parallel.Task]:
-        """Returns tasks that put small tensors at their positions in an object array."""
+    ) -> ColumnReads:
+        """Plans to put small tensors at their positions in an object array."""
 
         def deliver(rows: Array, payloads: list[Payload]) -> None:
             kinds = columns.dtypes[rows].tolist()
@@ -198,42 +161,29 @@ class Engine:
         visit: Callable[[Array, list[Payload]], None],
         report: Report,
         keeps: bool = False,
-    ) -> list[parallel.Task]:
-        """Returns tasks that verify small tensors, and call `visit` with rows and their bytes.
+    ) -> ColumnReads:
+        """Plans to verify small tensors, and to call `visit` with rows and their bytes.
 
         `keeps` says that those bytes become the result.
         """
-        positions, files, offsets, sizes, checksums, initials, _, _, urls = columns
 
-        def fault(describe: Callable[[str, Extent], errors.TffsError], row: int) -> None:
-            extent = Extent(urls[files[row]], int(offsets[row]), int(sizes[row]))
-            report(describe(names[positions[row]], extent))
+        def start(gather: Gather) -> Fetch:
+            file = self._file(columns.urls[gather.file])
+            return start_gather(file, gather, partial(use, stored[gather.rows]), arena)
 
-        def read(gather: Gather) -> None:
-            url, rows = urls[gather.file], stored[gather.rows]
-            payloads = gather_from(self._file(url), gather, arena)
-            is_summed = checksums[rows] != NO_CHECKSUM
-            if not is_summed.all():
-                self._confirm([Extent(url, 0, 0)])
-            if self._verify and is_summed.any():
-                found = map(self._crc, payloads, initials[rows].tolist())
-                is_bad = np.fromiter(found, np.int64, len(rows)) != checksums[rows]
-                for row in rows[is_bad & is_summed].tolist():
-                    fault(self._mismatch, row)
+        def use(rows: Array, payloads: list[Payload]) -> None:
+            self.verifier.verify_rows(columns, rows, payloads, names, report)
             visit(rows, payloads)
-            self.on_read(int(sizes[rows].sum()))
+            self.on_read(int(columns.sizes[rows].sum()))
 
-        total = self._measure(set(urls.values()))
-        numbers = sorted(urls)
-        ends = np.array([self._file_sizes.get(urls[number], -1) for number in numbers], np.int64)
-        is_cut = offsets + sizes > ends[np.searchsorted(numbers, files)]
-        for row in np.flatnonzero(is_cut).tolist():
-            fault(self._not_stored, row)
-        stored = np.flatnonzero(~is_cut)
-        check_sharing(sizes[stored].sum(), total)
-        arena = Arena(sizes[stored]) if keeps else None
-        gathers = planner.plan_gathers(files[stored], offsets[stored], sizes[stored], self.limits)
-        return [partial(read, gather) for gather in gathers]
+        stored = self.verifier.check_stored_rows(columns, names, report)
+        files, sizes = columns.files[stored], columns.sizes[stored]
+        arena = Arena(sizes) if keeps else None
+        limits = self.limits._replace(buffered=self.limits.zone) if keeps else self.limits
+        gathers = planner.plan_gathers(files, columns.offsets[stored], sizes, limits)
+        unsummed = stored[columns.checksums[stored] == NO_CHECKSUM]
+        firsts = unsummed[np.unique(columns.files[unsummed], return_index=True)[1]]
+        return ColumnReads([partial(start, g) for g in gathers], list(map(columns.extent, firsts)))
 
     def map(self, pieces: Sequence[Piece]) -> dict[str, Array]:
         """Returns verified, copy-on-write maps of those checked pieces that can be mapped."""
@@ -249,7 +199,7 @@ class Engine:
             spans.setdefault(extent.url, []).append(span)
         regions = {url: self._checkpoint.open_files.map(url, spans[url]) for url in spans}
         arrays, tallies = {}, []
-        tasks: list[parallel.Task] = []
+        steps: list[Step] = []
         for piece in mappable:
             extent = piece.location
             region = regions[extent.url]
@@ -258,67 +208,62 @@ class Engine:
                 continue
             data = region[extent.offset : extent.offset + extent.size]
             arrays[piece.name] = np.frombuffer(data, piece.dtype.dtype).reshape(piece.box.shape)
-            if self._is_checked(extent):
+            if self.verifier.is_checked(extent):
                 tallies.append(tally := Tally(piece))
+                add = partial(self.verifier.add, tally)
                 for at in range(0, len(data), _MAPPED_STEP):
-                    tasks.append(partial(self._add, tally, at, data[at : at + _MAPPED_STEP]))
-        self._run(tasks)
-        self.judge(tallies, raise_fault)
-        self._confirm(piece.location for piece in pieces if piece.name in arrays)
+                    steps.append(partial(add, at, data[at : at + _MAPPED_STEP]))
+        fetching.run(steps, self._capabilities, self._capabilities.concurrency)
+        self.verifier.judge(tallies, raise_fault)
+        self.verifier.confirm_unchanged(piece.location for piece in pieces if piece.name in arrays)
         return arrays
 
-    def _run(self, tasks: Sequence[parallel.Task], threads: int | None = None) -> None:
-        capabilities = self._fs.capabilities
-        at_first = None if capabilities.remote or len(tasks) < 2 else parallel.cpu_count()
-        parallel.run(tasks, threads or capabilities.concurrency, at_first=at_first)
-
-    def _read(self, planned: Range, tally: Tally, chunks: Chunks | None, scratch: Scratch) -> None:
+    def _start_range(
+        self, planned: Range, tally: Tally, chunks: Chunks | None, scratch: Scratch
+    ) -> Fetch | None:
         start, size, into, window, view = planned
         piece, extent = tally.piece, tally.piece.location
-        data = self._file(extent.url).read_exactly(
-            extent.offset + start, into or scratch.take(size)
-        )
-        if chunks:
-            before, after = chunks.running[
-                [start // chunks.size, -(-(start + size) // chunks.size)]
-            ]
-            if self._crc(data, int(before)) != after:
-                tally.has_bad_chunk = True
-        elif self._is_checked(extent):
-            self._add(tally, start, data)
-        if window is not None and view is not None:
-            copy_values(window, _values(piece, window.shape, data, *view), piece.name)
-        self.on_read(size)
+        file, data = self._file(extent.url), into or scratch.take(size)
 
-    def _add(self, tally: Tally, start: int, data: memoryview) -> None:
-        tally.parts[start] = self._crc(data), len(data)
+        def finish() -> None:
+            if chunks:
+                self.verifier.check_chunks(tally, chunks, start, data)
+            elif self.verifier.is_checked(extent):
+                self.verifier.add(tally, start, data)
+            if window is not None and view is not None:
+                copy_values(window, _values(piece, window.shape, data, *view), piece.name)
+            self.on_read(size)
 
-    def _running(self, tally: Tally) -> list[int]:
-        parts = (tally.parts[start] for start in sorted(tally.parts))
-        return self._checkpoint.algorithm.accumulate(tally.piece.location.initial, parts)
+        if into:
+            return Fetch(file, [(extent.offset + start, into)], finish)
+        file.read_exactly(extent.offset + start, data)  # Now, as the next step reuses the scratch.
+        finish()
+        return None
 
-    def _small_tasks(self, requests: list[Request], report: Report) -> list[parallel.Task]:
+    def _small_steps(self, requests: list[Request], report: Report) -> list[Step]:
         if not requests:
             return []
         extents = [request.piece.location for request in requests]
         numbers: dict[str, int] = {}
         places = [(numbers.setdefault(e.url, len(numbers)), e.offset, e.size) for e in extents]
 
-        def read(gather: Gather) -> None:
+        def start(gather: Gather) -> Fetch:
             rows = gather.rows.tolist()
-            payloads = gather_from(self._file(extents[rows[0]].url), gather)
+            return start_gather(self._file(extents[rows[0]].url), gather, partial(use, rows))
+
+        def use(rows: list[int], payloads: list[Payload]) -> None:
             for row, payload in zip(rows, payloads, strict=True):
                 request, extent, piece = requests[row], extents[row], requests[row].piece
                 if extent.decode:
                     self._decode(request, memoryview(payload), report)
-                elif self._is_sound(extent, payload):
+                elif self.verifier.is_sound(extent, payload):
                     request.deliver(_values(piece, piece.box.shape, payload, *extent.view or ()))
                 else:
-                    report(self._mismatch(piece.name, extent))
+                    report(self.verifier.mismatch(piece.name, extent))
 
         files, offsets, sizes = np.array(places, np.int64).T
         gathers = planner.plan_gathers(files, offsets, sizes, self.limits)
-        return [partial(read, gather) for gather in gathers]
+        return [partial(start, gather) for gather in gathers]
 
     def _decode(self, request: Request, payload: memoryview | None, report: Report) -> None:
         extent = request.piece.location
@@ -334,15 +279,10 @@ class Engine:
             error.cause = f"at offset {extent.offset}, {error.cause}"
             report(error.at(extent.url, request.piece.name))
 
-    def _is_checked(self, extent: Extent) -> bool:
-        return self._verify and extent.checksum != NO_CHECKSUM
-
-    def _is_sound(self, extent: Extent, payload: Payload) -> bool:
-        return not self._is_checked(extent) or self._crc(payload, extent.initial) == extent.checksum
-
     def _needs_chunks(self, request: Request) -> bool:
         extent = request.piece.location
-        return self._is_checked(extent) and not extent.decode and not planner.reads_all(request)
+        is_summed = self.verifier.is_checked(extent) and not extent.decode
+        return is_summed and not planner.reads_all(request)
 
     def _chunks_of(self, extent: Extent) -> Chunks | None:
         return extent.chunks or self._surveyed.get(extent[:3])
@@ -354,80 +294,20 @@ class Engine:
             url, offset = tally.piece.location[:2]
             data = self._file(url).read_exactly(offset + planned.start, scratch.take(planned.size))
             for at in range(0, len(data), chunk_size):
-                self._add(tally, planned.start + at, data[at : at + chunk_size])
+                self.verifier.add(tally, planned.start + at, data[at : at + chunk_size])
 
         pending = {p.location[:3]: Tally(p) for p in pieces if not self._chunks_of(p.location)}
-        tasks: list[parallel.Task] = []
+        steps: list[Step] = []
         for (_, _, size), tally in pending.items():
             unit = planner.chunk_size_for(size)
             ranges = planner.plan_stream(size, max(1, self.limits.buffered // unit) * unit)
-            tasks += (partial(read, tally, one, unit) for one in ranges)
-        if tasks:
-            self._run(tasks, threads)
-        self.judge(pending.values(), raise_fault)
+            steps += (partial(read, tally, one, unit) for one in ranges)
+        if steps:
+            fetching.run(steps, self._capabilities, threads)
+        self.verifier.judge(pending.values(), raise_fault)
         for key, tally in pending.items():
-            running = np.array(self._running(tally), np.uint32)
+            running = np.array(self.verifier.running_checksums(tally), np.uint32)
             self._surveyed[key] = Chunks(planner.chunk_size_for(key[2]), running)
-
-    def _confirm(self, extents: Iterable[Extent]) -> None:
-        """Without a checksum, only a local file's time shows that it was rewritten in place."""
-        if not self._fs.capabilities.remote:
-            unsummed = (one for one in extents if one.checksum == NO_CHECKSUM)
-            verifies = self._checkpoint.verifies_when_decoding
-            self._checkpoint.check_times({e.url for e in unsummed if not (e.decode and verifies)})
-
-    def _measure(self, urls: set[str]) -> int:
-        """Learns the sizes of files, and returns their sum. A missing file's stays unknown."""
-
-        def measure(url: str) -> None:
-            with contextlib.suppress(errors.NotFoundError):  # Reported for each tensor in it.
-                self._file_sizes[url] = self._file(url).size
-
-        if unknown := urls.difference(self._file_sizes):
-            self._fs.run_requests(measure, unknown)
-        return sum(self._file_sizes.get(url, 0) for url in urls)
-
-    def _not_stored(self, name: str, extent: Extent) -> errors.TffsError:
-        size = self._file_sizes.get(extent.url)
-        if size is None:
-            cause = "the data file is missing; copy every .data-* file along with the index"
-            return errors.NotFoundError(cause, extent.url, name)
-        span = f"bytes {extent.offset} to {extent.offset + extent.size}"
-        return self._damage(
-            name, extent.url, f"it needs {span}, but the file is cut short at {size}"
-        )
-
-    def _mismatch(self, name: str, extent: Extent) -> errors.TffsError:
-        cause = f"checksum mismatch in the {extent.size} bytes at offset {extent.offset}"
-        return self._damage(name, extent.url, cause)
-
-    def _damage(self, name: str, url: str, cause: str) -> errors.TffsError:
-        kind = None
-        if url != self._checkpoint.url and self._file_sizes[url] < identify.HEAD_SIZE:
-            kind = identify.stand_in(identify.head_of(self._file(url)))
-        advice = f"it looks to be {kind}" if kind else "it is damaged or from another checkpoint"
-        return errors.DataLossError(f"{cause}; {advice}", url, name)
-
-
-def gather_from(
-    file: RandomAccessFile, gather: Gather, arena: Arena | None = None
-) -> list[Payload]:
-    """Returns the bytes of each extent in a buffer of its own, so that none keeps another alive."""
-    starts, stops = gather.starts.tolist(), gather.stops.tolist()
-    take = arena.take if arena else partial(np.empty, dtype=np.uint8)
-    # Taken all at once, so that each thread fills its own stretch of the arena.
-    own = {at: take(stops[at] - starts[at]).data for at, end in gather.runs if end - at == 1}
-    payloads: list[Payload] = []
-    for first, end in gather.runs:
-        base = starts[first]
-        if first in own:
-            payloads.append(file.read_exactly(base, own[first]))
-            continue
-        block = bytearray(max(stops[first:end]) - base)
-        file.read_exactly(base, memoryview(block))
-        spans = zip(starts[first:end], stops[first:end], strict=True)
-        payloads += [block[start - base : stop - base] for start, stop in spans]
-    return payloads
 
 
 def _values(

@@ -7,7 +7,8 @@ and metadata, so that converting back gives the checkpoint that was there.
 import base64
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from itertools import count
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from tffs.checkpoint.formats.store import (
 )
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.tensors import boxes, dtypes
-from tffs.checkpoint.tensors.dtypes import Array, DType
+from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.vfs.parts import PartWriter
 
 
@@ -96,44 +97,74 @@ def unreadable(name: str) -> DType:
     return DType(-1, name, 0)
 
 
+class Stored(NamedTuple):
+    """A file's tensors under their stored names, in columns with a row for each."""
+
+    names: Sequence[str]
+    dtypes: Sequence[DType]
+    shapes: Sequence[Shape]
+    sizes: Sequence[int]
+    extent: Callable[[int], Extent]
+    """Takes a row's number."""
+
+    @classmethod
+    def of(cls, tensors: Sequence[tuple[TensorInfo, Extent]]) -> Self:
+        names, kinds, shapes, sizes = ([info[n] for info, _ in tensors] for n in range(4))
+        return cls(names, kinds, shapes, sizes, lambda row: tensors[row][1])  # type: ignore[arg-type]
+
+
 class FlatCheckpoint(OpenCheckpoint):
     """Shows whole tensors under the keys and dtypes that the note gives."""
 
     has_opaque_bytes = True
 
-    def __init__(
-        self, stored: Iterable[tuple[TensorInfo, Extent]], note: Note, metadata: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, stored: Stored, note: Note, metadata: Mapping[str, Any]) -> None:
         self._metadata = {k: v for k, v in metadata.items() if k not in note.added} | note.metadata
-        self._tensors: dict[str, tuple[TensorInfo, Any]] = {}
-        if graph := note.object_graph:
-            info = TensorInfo(OBJECT_GRAPH_KEY, dtypes.STRING, (), len(graph), 0)
-            self._tensors[OBJECT_GRAPH_KEY] = info, np.array(graph, object)
-        for info, extent in stored:
-            if info.name in note.dtypes and info.dtype.name == note.dtypes[info.name][1:]:
-                info = info._replace(dtype=dtypes.as_dtype("q" + info.dtype.name))
-            if info.name in note.keys:
-                info = info._replace(name=note.keys[info.name])
-            if self._tensors.setdefault(info.name, (info, extent))[0] is not info:
-                raise errors.DataLossError("it is stored twice", tensor=info.name)
-        self.names = sorted_names(self._tensors)
+        self._graph, self._extent = note.object_graph, stored.extent
+        keys, self._dtypes, self._shapes, self._sizes = map(list[Any], stored[:4])
+        for row, name in enumerate(stored.names if note.keys or note.dtypes else ()):
+            keys[row] = note.keys.get(name, name)
+            if name in note.dtypes and self._dtypes[row].name == note.dtypes[name][1:]:
+                self._dtypes[row] = dtypes.as_dtype("q" + self._dtypes[row].name)
+        if self._graph:  # It gets the last row.
+            keys.append(OBJECT_GRAPH_KEY)
+            self._dtypes.append(dtypes.STRING)
+            self._shapes.append(())
+            self._sizes.append(len(self._graph))
+        self._rows: dict[str, int] = dict(zip(keys, count()))
+        if len(self._rows) < len(keys):
+            repeated = next(key for row, key in enumerate(keys) if self._rows[key] != row)
+            raise errors.DataLossError("it is stored twice", tensor=repeated)
+        self.names = sorted_names(self._rows)
 
     @property
     def metadata(self) -> dict[str, Any]:
         return dict(self._metadata)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._rows
 
     def info(self, name: str) -> TensorInfo:
-        return self._tensors[name][0]
+        row = self._rows[name]
+        return TensorInfo(name, self._dtypes[row], self._shapes[row], self._sizes[row], 0)
+
+    def shapes(self) -> list[list[int]]:
+        return [list(self._shapes[self._rows[name]]) for name in self.names]
+
+    def dtypes(self) -> list[DType]:
+        return [self._dtypes[self._rows[name]] for name in self.names]
 
     def pieces(self, name: str) -> list[Piece]:
-        info, location = self._tensors[name]
-        return [Piece(name, info.dtype, boxes.whole(info.shape), location)]
+        row = self._rows[name]
+        return [Piece(name, self._dtypes[row], boxes.whole(self._shapes[row]), self._locate(name))]
 
     def columns(self, names: Sequence[str], max_size: int) -> Columns:
-        return columns_of(map(self._tensors.__getitem__, names), max_size)
+        return columns_of(((self.info(name), self._locate(name)) for name in names), max_size)
+
+    def _locate(self, name: str) -> Extent | Array:
+        if self._graph and name == OBJECT_GRAPH_KEY:
+            return np.array(self._graph, object)
+        return self._extent(self._rows[name])
 
 
 def columns_of(tensors: Iterable[tuple[TensorInfo, Any]], max_size: int) -> Columns:

@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from tffs import errors
 from tffs.checkpoint.formats import identify, zips
 from tffs.checkpoint.formats.crc import ZIP_CRC32
-from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, unreadable
+from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, Stored, unreadable
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.store import (
     Extent,
@@ -75,7 +75,7 @@ class NpzCheckpoint(FlatCheckpoint):
                 else:
                     content = self._unpacker.content(member, member.reader(file))
                     note = content[_layout(file, member).offset :].tobytes()
-            super().__init__(stored, Note.decode(note), {})
+            super().__init__(Stored.of(stored), Note.decode(note), {})
 
     def close(self) -> None:
         self._unpacker.clear()

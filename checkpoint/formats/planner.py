@@ -36,16 +36,18 @@ class Limits(NamedTuple):
     """The most unwanted bytes to read in order to save a request."""
     gathered: int
     """As `small`, for extents that become the result as they are, and so need no buffer."""
+    zone: int
+    """As `buffered`, for a gather of such extents."""
 
     @classmethod
     def of(cls, capabilities: Capabilities) -> Self:
         request, gap = capabilities.request_size, capabilities.merge_gap
-        buffered = min(request, READ_BUDGET // capabilities.concurrency)
+        buffered = zone = min(request, READ_BUDGET // capabilities.concurrency)
         if not capabilities.remote:
             buffered = min(buffered, _CACHED_SIZE)
         small = min(buffered // 4, max(_SMALL_SIZE, 2 * gap))
         # A gather's requests go one after another, which is too slow for large remote ones.
-        return cls(request, buffered, small, gap, small if capabilities.remote else request)
+        return cls(request, buffered, small, gap, small if capabilities.remote else request, zone)
 
 
 class Range(NamedTuple):

@@ -19,19 +19,22 @@ import re
 import struct
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import identify, paths, registry
 from tffs.checkpoint.formats.crc import crc
-from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, unreadable
+from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, Stored, unreadable
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.registry import SHARD_INDEX_SUFFIX
 from tffs.checkpoint.formats.shards import MALFORMED, check_complete, read_each, read_index, unique
 from tffs.checkpoint.formats.store import (
+    NO_CHECKSUM,
     Chunks,
+    Columns,
     Extent,
     TensorInfo,
     bytes_of,
@@ -40,6 +43,7 @@ from tffs.checkpoint.formats.store import (
 )
 from tffs.checkpoint.formats.summing import SummedExtent
 from tffs.checkpoint.tensors import dtypes
+from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.parts import PartWriter
@@ -64,7 +68,27 @@ _TAGS = {
 }
 _DTYPES = {tag: dtypes.as_dtype(name) for name, tag in _TAGS.items()}
 
-_Tensors = list[tuple[TensorInfo, Extent]]
+_Sizes = TypeVar("_Sizes", int, Array)
+_PLACE_FIELDS = "file", "offset", "size", "checksum", "first"
+_PLACE = np.dtype([(name, np.int64) for name in _PLACE_FIELDS])
+"""`first` is where a tensor's running checksums start among those of its file."""
+
+
+class _Kind(NamedTuple):
+    dtype: DType
+    shape: Shape
+    size: int | None
+    """The bytes that the shape takes, or None for a dtype that tffs cannot read."""
+
+
+class _Header(NamedTuple):
+    """Tensors are in columns: making objects for each takes longer than loading a small one."""
+
+    metadata: dict[str, Any]
+    names: list[str]
+    kinds: list[_Kind]
+    places: Array
+    checksums: Array
 
 
 def open_source(source: Source, verify: bool) -> "SafetensorsCheckpoint":
@@ -76,83 +100,163 @@ class SafetensorsCheckpoint(FlatCheckpoint):
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self._urls = [url]
         try:
             if registry.file_name(url).endswith(".json"):
-                metadata, tensors = self._read_shards()
+                headers = self._read_shards()
             else:
-                metadata, tensors = _read_header(self.open_files.get(url))
-            super().__init__(tensors, Note.decode(metadata.pop(_NOTE_KEY, None)), metadata)
+                headers = {url: _read_header(self.open_files.get(url))}
+            self._urls = list(headers)
+            checksums = [header.checksums for header in headers.values()]
+            metadata: dict[str, Any] = {}
+            names, kinds, places = list[str](), list[_Kind](), [np.empty(0, _PLACE)]
+            for number, header in enumerate(headers.values()):
+                header.places["file"] = number
+                metadata |= header.metadata
+                names += header.names
+                kinds += header.kinds
+                places.append(header.places)
+            self._places = np.concatenate(places)
+            types, shapes = [kind.dtype for kind in kinds], [kind.shape for kind in kinds]
+            extent = partial(_extent, self._urls, self._places, checksums)
+            stored = Stored(names, types, shapes, self._places["size"].tolist(), extent)
+            super().__init__(stored, Note.decode(metadata.pop(_NOTE_KEY, None)), metadata)
         except errors.TffsError as error:
             self.close()
             raise error.at(url)
 
     def files(self) -> list[str]:
-        return list(self._urls)
+        return list(dict.fromkeys([*self._urls, self.url]))
 
-    def _read_shards(self) -> tuple[dict[str, Any], _Tensors]:
+    def columns(self, names: Sequence[str], max_size: int) -> Columns:
+        rows = list(map(self._rows.__getitem__, names))
+        types = np.fromiter(map(self._dtypes.__getitem__, rows), object, len(rows))
+        positions = np.flatnonzero([dtype.size for dtype in types.tolist()])
+        chosen = np.array(rows, np.int64)[positions]
+        is_small = self._places["size"][chosen] <= max_size
+        positions, chosen = positions[is_small], chosen[is_small]
+        files, offsets, sizes, checksums = (self._places[n][chosen] for n in _PLACE_FIELDS[:4])
+        return Columns(
+            positions,
+            files,
+            offsets,
+            sizes,
+            checksums,
+            np.broadcast_to(0, len(chosen)),
+            types[positions],
+            lambda some: map(self._shapes.__getitem__, chosen[some].tolist()),
+            {number: self._urls[number] for number in set(files.tolist())},
+        )
+
+    def _read_shards(self) -> dict[str, _Header]:
         """The index decides: a tensor that it omits, or places in another shard, is not shown."""
         listed = read_index(self.open_files.get(self.url), self.format)
         headers = read_each(self, listed.values(), _read_header)
-        self._urls = [*headers, self.url]
-        metadata = {key: value for own, _ in headers.values() for key, value in own.items()}
-        tensors = [t for url in headers for t in headers[url][1] if listed.get(t[0].name) == url]
-        check_complete(listed, (info.name for info, _ in tensors))
-        return metadata, tensors
+        for url, header in headers.items():
+            is_shown = [listed.get(name) == url for name in header.names]
+            headers[url] = header._replace(
+                names=list(compress(header.names, is_shown)),
+                kinds=list(compress(header.kinds, is_shown)),
+                places=header.places[np.array(is_shown, bool)],
+            )
+        check_complete(listed, chain.from_iterable(one.names for one in headers.values()))
+        return headers
 
 
-def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], _Tensors]:
-    with identify.parsing(file, "safetensors", "safetensors file", MALFORMED):
+def _extent(urls: list[str], places: Array, checksums: list[Array], row: int) -> Extent:
+    file, offset, size, checksum, first = places.item(row)
+    chunks = None
+    if checksum != NO_CHECKSUM and size > _CHUNK_SIZE:
+        running = checksums[file][first : first + _chunk_count(size)]
+        chunks = Chunks(_CHUNK_SIZE, np.concatenate([[0], running]))
+    return Extent(urls[file], offset, size, checksum, chunks=chunks)
+
+
+def _read_header(file: RandomAccessFile) -> _Header:
+    with identify.parsing(file, "safetensors", "safetensors file", (*MALFORMED, OverflowError)):
         length = int.from_bytes(file.read(0, _LENGTH_SIZE, bulk=True), "little")
         base = _LENGTH_SIZE + length
         if length > MAX_HEADER_SIZE or base > file.size:
             raise ValueError(f"its header claims {length} bytes")
         text = bytes(read_range(file, _LENGTH_SIZE, length))
-        header = json.loads(text.decode(), object_pairs_hook=unique)
+        entries = _Entries()
+        header = json.loads(text.decode(), object_pairs_hook=entries.take)
         metadata = dict(header.pop(_METADATA_KEY, None) or {})
-        tensors = []
-        for name, entry in header.items():
-            tag, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            dtype = _DTYPES.get(tag) or unreadable(str(tag))
-            if (
-                not is_possible_shape(shape)
-                or not (type(start) is type(stop) is int and start >= 0)
-                or (stop - start != math.prod(shape) * dtype.size if dtype.size else stop < start)
-            ):
-                raise ValueError(f"the shape and offsets of {name!r} do not agree")
-            size = stop - start
-            tensors.append(
-                (TensorInfo(name, dtype, shape, size, 0), Extent(file.url, base + start, size))
-            )
-        end = base
-        for info, extent in sorted(tensors, key=lambda tensor: tensor[1][1:3]):
-            if extent.offset != end:
-                raise ValueError(f"{info.name!r} overlaps another tensor, or follows a gap")
-            end += extent.size
-        if end != file.size:
-            raise ValueError(f"its tensors end at byte {end}, but it has {file.size}")
-        encoded = metadata.pop(_CHECKSUMS_KEY, "")
+        names, kinds, places = list(header), entries.kinds, entries.places(header)
+        _check_tiling(names, places, base, file.size)
+        places["offset"] += base
+        encoded, checksums = metadata.pop(_CHECKSUMS_KEY, ""), np.empty(0, "<u4")
         if text.startswith(_SEAL):
-            tensors = _with_checksums(tensors, encoded, text[len(_SEAL) + len(encoded) :])
-    return metadata, tensors
+            checksums = np.frombuffer(base64.b64decode(encoded), "<u4")
+            _add_checksums(places, checksums, text[len(_SEAL) + len(encoded) :])
+    return _Header(metadata, names, kinds, places, checksums)
 
 
-def _chunk_count(size: int) -> int:
+class _Entries:
+    """Collects a header's entries as they are parsed.
+
+    Keeping their dicts and lists until the end would double the time, in garbage collections.
+    """
+
+    _TAKEN = object()
+
+    def __init__(self) -> None:
+        self.kinds: list[_Kind] = []
+        self._bounds: list[int] = []
+        self._known: dict[tuple[Any, ...], _Kind] = {}
+
+    def take(self, pairs: list[tuple[str, Any]]) -> object:
+        """An `object_pairs_hook` that takes a sound entry, and returns any other object."""
+        fields = unique(pairs)
+        if type(bounds := fields.get("data_offsets")) is not list:
+            return fields
+        key, (start, stop) = (fields["dtype"], *fields["shape"]), bounds
+        if (kind := self._known.get(key)) is None:
+            if not is_possible_shape(shape := key[1:]):
+                return fields
+            dtype = _DTYPES.get(key[0]) or unreadable(str(key[0]))
+            size = math.prod(shape) * dtype.size if dtype.size else None
+            kind = self._known[key] = _Kind(dtype, shape, size)
+        is_sound = type(start) is type(stop) is int and 0 <= start <= stop
+        if not is_sound or kind.size not in (stop - start, None):
+            return fields
+        self.kinds.append(kind)
+        self._bounds += bounds
+        return self._TAKEN
+
+    def places(self, header: dict[str, Any]) -> Array:
+        """Raises unless the entries that were taken are just those of the header."""
+        for name, entry in header.items():
+            if entry is not self._TAKEN:
+                raise ValueError(f"the shape and offsets of {name!r} do not agree")
+        starts, stops = np.array(self._bounds, np.int64).reshape(-1, 2).T
+        if len(starts) != len(header):
+            raise ValueError("an entry lies within another")
+        places = np.zeros(len(header), _PLACE)
+        places["offset"], places["size"], places["checksum"] = starts, stops - starts, NO_CHECKSUM
+        return places
+
+
+def _check_tiling(names: list[str], places: Array, base: int, file_size: int) -> None:
+    order = np.lexsort((places["size"], places["offset"]))
+    bounds = np.concatenate([[0], places["size"][order].cumsum()])
+    if len(misplaced := np.flatnonzero(places["offset"][order] != bounds[:-1])):
+        name = names[order[misplaced[0]]]
+        raise ValueError(f"{name!r} overlaps another tensor, or follows a gap")
+    if (end := base + int(bounds[-1])) != file_size:
+        raise ValueError(f"its tensors end at byte {end}, but it has {file_size}")
+
+
+def _chunk_count(size: _Sizes) -> _Sizes:
     return -(-size // _CHUNK_SIZE)
 
 
-def _with_checksums(tensors: _Tensors, encoded: str, rest_of_header: bytes) -> _Tensors:
-    checksums = np.frombuffer(base64.b64decode(encoded), "<u4").tolist()
-    count = 1 + sum(_chunk_count(extent.size) for _, extent in tensors)
-    if len(checksums) != count or checksums[0] != crc(rest_of_header):
+def _add_checksums(places: Array, checksums: Array, rest_of_header: bytes) -> None:
+    counts = _chunk_count(places["size"])
+    if len(checksums) != 1 + counts.sum() or checksums[0] != crc(rest_of_header):
         raise ValueError("its header fails its checksum")
-    checked, first = [], 1
-    for info, (url, offset, size, *_) in tensors:
-        running = [0, *checksums[first : first + _chunk_count(size)]]
-        first += len(running) - 1
-        chunks = Chunks(_CHUNK_SIZE, np.array(running)) if size > _CHUNK_SIZE else None
-        checked.append((info, Extent(url, offset, size, running[-1], chunks=chunks)))
-    return checked
+    lasts = counts.cumsum()
+    places["first"] = lasts - counts + 1
+    places["checksum"] = np.where(counts > 0, checksums[lasts], 0)
 
 
 def objection(info: TensorInfo, values: object = None) -> str | None:

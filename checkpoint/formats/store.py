@@ -46,8 +46,9 @@ def encode_name(name: str) -> bytes:
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:
+    names = list(names)
     try:
-        return sorted(names, key=encode_name)
+        return sorted(names, key=None if all(map(str.isascii, names)) else encode_name)
     except UnicodeError:
         raise errors.DataLossError("a tensor's name is not valid text") from None
 
@@ -141,7 +142,14 @@ class Request(NamedTuple):
         if self.out is not None:
             copy_values(self.out, view(values, slices_of(self.selection)), self.piece.name)
 
-    def deliver_batches(self, batches: Iterable[Sequence[object]]) -> None:
+    def flat_objects(self) -> Array | None:
+        """Returns `out` as a row, if all of the piece's objects can be made right in it."""
+        out = self.out
+        if out is None or self.selection is not None or out.dtype != object:
+            return None
+        return out.reshape(-1) if out.flags.c_contiguous and out.flags.writeable else None
+
+    def deliver_batches(self, batches: Iterable[Sequence[object] | Array]) -> None:
         """Keeps the selected ones of the piece's objects, which arrive in C order."""
         if self.out is None:
             deque(batches, maxlen=0)
@@ -153,9 +161,10 @@ class Request(NamedTuple):
         flat = self.out.reshape(-1) if is_flat else np.empty(self.out.size, object)
         first = 0
         for batch in batches:
-            values, stop = np.fromiter(batch, object, len(batch)), first + len(batch)
+            stop = first + len(batch)
+            values = batch if isinstance(batch, np.ndarray) else np.fromiter(batch, object)
             if wanted is None:
-                flat[first:stop] = values
+                flat[first:stop] = values  # NumPy skips this if they were made in place.
             else:
                 low, high = np.searchsorted(wanted, [first, stop])
                 flat[low:high] = values[wanted[low:high] - first]
@@ -183,6 +192,10 @@ class Columns(NamedTuple):
     shapes: Callable[[Array], Iterable[Sequence[int]]]
     """Returns the shapes of some rows."""
     urls: dict[int, str]
+
+    def extent(self, row: int) -> Extent:
+        numbers = self.offsets, self.sizes, self.checksums, self.initials
+        return Extent(self.urls[self.files[row]], *(column.item(row) for column in numbers))
 
 
 class OpenCheckpoint(ABC):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tffs.checkpoint.formats.crc import crc_keeping_gil
+from tffs.checkpoint.formats.crc import CRC32C
 from tffs.runtime import memory
 from tffs.vfs.parts import PartWriter
 
@@ -30,7 +30,7 @@ class SummedExtent:
             if self._on_copy:
                 self._on_copy(space)
             while chunk := space[: self._chunk_size - self.size % self._chunk_size]:
-                self.checksum = crc_keeping_gil(chunk, self.checksum)
+                self.checksum = CRC32C.keeping_gil(chunk, self.checksum)
                 self.size, space = self.size + len(chunk), space[len(chunk) :]
                 if self.size % self._chunk_size == 0:
                     self._running.append(self.checksum)

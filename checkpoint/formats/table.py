@@ -21,7 +21,7 @@ from tffs import errors
 from tffs._loops import ffi, lib
 from tffs.checkpoint.formats.crc import crc, mask
 from tffs.checkpoint.formats.store import ReadRange
-from tffs.checkpoint.formats.wire import bounds_of, encode_varints, pointer, take_varint
+from tffs.checkpoint.formats.wire import bounds_of, encode_varints, pointer, split, take_varint
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.ops import Bytes
 
@@ -49,14 +49,14 @@ class Handle(NamedTuple):
 class Records(NamedTuple):
     """Decoded records, in columns."""
 
-    joined_keys: bytes
-    key_bounds: list[int]
+    joined_keys: Array
+    key_bounds: Array
     data: memoryview
     value_starts: Array
     value_stops: Array
 
     def keys(self) -> list[bytes]:
-        return [self.joined_keys[start:stop] for start, stop in pairwise(self.key_bounds)]
+        return list(split(self.joined_keys, self.key_bounds).tolist())
 
     def value(self, number: int) -> memoryview:
         return self.data[self.value_starts[number] : self.value_stops[number]]
@@ -152,7 +152,7 @@ def decode_records(data: memoryview) -> Records:
         count = lib.decode_records(*arguments, pointer(keys), *outputs)
     if count < 0:
         raise damaged("its records are malformed or out of order")
-    return Records(keys[:-1].tobytes(), bounds.tolist(), data, starts[:-1], stops[:-1])
+    return Records(keys[:-1], bounds, data, starts[:-1], stops[:-1])
 
 
 def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> bytearray:

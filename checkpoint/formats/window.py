@@ -88,8 +88,11 @@ class Window(io.RawIOBase):
         return len(part)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("a position before the start")  # `zipfile` expects this of a short file.
+        self._position = position
+        return position
 
     def readable(self) -> bool:
         return True

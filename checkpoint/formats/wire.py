@@ -25,6 +25,24 @@ def bounds_of(items: Sequence[Sized]) -> Array:
     return bounds
 
 
+def split(
+    data: Bytes | Array, bounds: Array, out: Array | None = None, *, as_text: bool = False
+) -> Array:
+    """Returns an object array of the parts between neighbouring bounds, which must not decrease.
+
+    They are `bytes`, or else text as from `decode_name`.
+    """
+    bounds = np.ascontiguousarray(bounds, np.int64)
+    assert 0 <= bounds[0] <= bounds[-1] <= len(data)
+    parts = np.empty(len(bounds) - 1, object) if out is None else out
+    assert parts.dtype == object and parts.flags.c_contiguous and len(parts) == len(bounds) - 1
+    slots = ffi.cast("void**", parts.__array_interface__["data"][0])
+    inputs = pointer(data, "char"), pointer(bounds, "int64_t"), len(parts), as_text
+    if not lib.split_into_objects(*inputs, slots):
+        raise MemoryError
+    return parts
+
+
 def decode_varints(data: Bytes, count: int) -> tuple[Array, int]:
     """The first `count` varints, and the bytes that they take."""
     if count <= len(data):

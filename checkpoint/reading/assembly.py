@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint.formats.engine import Engine, Tallies
+from tffs.checkpoint.formats.engine import NO_COLUMNS, Engine, Tallies
 from tffs.checkpoint.formats.store import (
     MAX_ARRAY_RANK,
     Extent,
@@ -47,6 +47,7 @@ class Assembler:
         self._checkpoint = checkpoint
         self._sliced: dict[str, list[Piece]] = {}
         self.engine = Engine(checkpoint, verify)
+        self.verifier = self.engine.verifier
         self.is_closed = False
 
     @contextlib.contextmanager
@@ -90,7 +91,7 @@ class Assembler:
             target = info.dtype if dtype is None else dtypes.as_dtype(dtype)
             dtypes.check_cast(info.dtype, target)
             placed = _place(info, pieces, selection)
-            self.engine.check_stored([request.piece for request, _ in placed], raise_fault)
+            self.verifier.check_stored([request.piece for request, _ in placed], raise_fault)
             shape = info.shape if selection is None else tuple(map(len, selection))
             array = np.empty(shape, target.dtype) if out is None else out
             self.engine.fill(_aimed_at(array, placed), raise_fault)
@@ -106,7 +107,7 @@ class Assembler:
         """Returns the named tensors, and in the same plan fills `parts`."""
         with self.guard():
             arrays, is_pending = np.empty(len(names), object), np.ones(len(names), bool)
-            small, limits = [], self.engine.limits
+            small, limits = NO_COLUMNS, self.engine.limits
             limit = limits.small if mmap or floats_as else limits.gathered
             if columns := self._checkpoint.columns(names, limit):
                 small = self.engine.read_columns(columns, names, floats_as, arrays)
@@ -125,7 +126,7 @@ class Assembler:
         with self.guard():
             plans = [self._place_box(self.info(name), box) for name, box in parts]
             pieces = {(r.piece.name, r.piece.box): r.piece for plan in plans for r, _ in plan}
-            self.engine.check_stored(list(pieces.values()), raise_fault)
+            self.verifier.check_stored(list(pieces.values()), raise_fault)
             return plans
 
     def stored_bytes(self, name: str, max_bytes: int) -> Iterator[Array]:
@@ -134,14 +135,14 @@ class Assembler:
         for start in range(0, info.nbytes, max_bytes):
             part = range(start, min(start + max_bytes, info.nbytes))
             with self.guard(name):
-                [piece] = self.engine.check_stored([self._as_bytes(info)], raise_fault)
+                [piece] = self.verifier.check_stored([self._as_bytes(info)], raise_fault)
                 out = np.empty(len(part), np.uint8)
                 self.engine.fill([Request(piece, (part,), out)], raise_fault)
             yield out
 
     def find_faults(self) -> list[errors.TffsError]:
         faults: list[errors.TffsError] = []
-        names, pieces, small = self._checkpoint.names, [], []
+        names, pieces, small = self._checkpoint.names, [], NO_COLUMNS
         if columns := self._checkpoint.columns(names, self.engine.limits.small):
             small = self.engine.visit_columns(columns, names, lambda *_: None, faults.append)
             names = np.delete(np.array(names, object), columns.positions).tolist()
@@ -153,7 +154,7 @@ class Assembler:
                     pieces.append(self._as_bytes(info))
             except (errors.DataLossError, errors.UnimplementedError) as fault:
                 faults.append(fault.at(self._checkpoint.url, name))
-        stored = self.engine.check_stored(_without_repeated_views(pieces), faults.append)
+        stored = self.verifier.check_stored(_without_repeated_views(pieces), faults.append)
         self.engine.fill(list(map(Request, stored)), faults.append, also=small)
         return faults
 
@@ -201,19 +202,22 @@ class Assembler:
     ) -> tuple[list[Array], list[Request]]:
         """Returns an array for each tensor, and the requests that fill those not mapped."""
         plans = list(map(self._place_all, infos))
-        self.engine.check_stored([r.piece for plan in plans for r, _ in plan], raise_fault)
+        self.verifier.check_stored([r.piece for plan in plans for r, _ in plan], raise_fault)
         kinds = [floats_as if floats_as and i.dtype.is_floating else i.dtype for i in infos]
         tensors = list(zip(infos, plans, kinds, strict=True))
         unchanged = (
             plan[0][0].piece for i, plan, kind in tensors if len(plan) == 1 and kind is i.dtype
         )
         mapped = self.engine.map(list(unchanged)) if mmap else {}
+        maps = [mapped.pop(info.name, None) for info in infos]  # A repeated name gets a copy.
+        unmapped = (one for one, array in zip(tensors, maps, strict=True) if array is None)
+        sizes = [info.size * kind.size for info, _, kind in unmapped]
+        memories = iter(Arena(sizes).take(sizes))
         arrays, requests = [], []
-        arena = Arena([i.size * kind.size for i, _, kind in tensors if i.name not in mapped])
-        for info, placed, kind in tensors:
-            if (array := mapped.pop(info.name, None)) is None:
-                memory = arena.take(info.size * kind.size) if kind.size else None
-                array = np.ndarray(info.shape, kind.dtype, memory)
+        for (info, placed, kind), array in zip(tensors, maps, strict=True):
+            if array is None:
+                memory = next(memories)
+                array = np.ndarray(info.shape, kind.dtype, memory if kind.size else None)
                 requests += _aimed_at(array, placed)
             arrays.append(array)
         return arrays, requests
@@ -230,7 +234,7 @@ class Sweep:
         self._info = info
         self._tallies: Tallies = {}
         with assembler.guard(info.name):
-            self._pieces = assembler.engine.check_stored(assembler.pieces(info), raise_fault)
+            self._pieces = assembler.verifier.check_stored(assembler.pieces(info), raise_fault)
         places = [piece.location for piece in self._pieces]
         self.is_direct = all(isinstance(p, Extent) and not (p.view or p.decode) for p in places)
         """If not, a read prepares a whole piece first, which threads should not do at once."""
@@ -244,7 +248,7 @@ class Sweep:
 
     def finish(self) -> None:
         with self._assembler.guard(self._info.name):
-            self._assembler.engine.judge(self._tallies.values(), raise_fault)
+            self._assembler.verifier.judge(self._tallies.values(), raise_fault)
 
 
 def _cover_once(pieces: list[Piece], selection: Selection) -> bool:

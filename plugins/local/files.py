@@ -5,14 +5,18 @@ import errno
 import fcntl
 import os
 import stat
+import threading
+import time
+from collections.abc import Sequence
 
 from tffs import errors
 from tffs._loops import ffi, lib
-from tffs.ops import Access, FileStatistics
+from tffs.ops import Access, FileStatistics, Span
 from tffs.plugins.local import mounts, permissions
+from tffs.runtime import gil
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
-_BULK_SIZE = 1 << 20
+_RESERVED_AHEAD = 256 << 20
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -48,13 +52,18 @@ class Reader:
             raise errors.FailedPreconditionError("it is a directory")
 
     def read(self, offset: int, buffer: memoryview) -> int:
+        if len(buffer) >= lib.BULK_SIZE and (count := self.read_spans([(offset, buffer)])):
+            return count
+        return os.preadv(self.descriptor, (buffer,), offset)  # This raises any error.
+
+    def read_spans(self, spans: Sequence[Span]) -> int:
         # Network and FUSE mounts have no block device, and mapping their files can be slow.
-        if len(buffer) >= _BULK_SIZE and os.major(self.status.st_dev):
-            with ffi.from_buffer("uint8_t[]", buffer, require_writable=True) as target:
-                count: int = lib.read_in_huge_pages(self.descriptor, target, len(target), offset)
-            if count >= 0:  # Otherwise the plain read raises the error.
-                return count
-        return os.preadv(self.descriptor, (buffer,), offset)
+        in_huge_pages = os.major(self.status.st_dev) > 0
+        lent = [(at, len(data), ffi.from_buffer(data, require_writable=True)) for at, data in spans]
+        finished = ffi.new("double*")
+        count: int = lib.read_spans(self.descriptor, lent, len(lent), in_huge_pages, finished)
+        gil.note_wait(time.clock_gettime(time.CLOCK_MONOTONIC) - finished[0])
+        return count
 
     def map(self) -> memoryview:
         from tffs.runtime.mapping import map_privately  # It imports ctypes.
@@ -108,7 +117,7 @@ class Upload:
 
     _descriptor = -1
 
-    def __init__(self, path: str, exclusive: bool, access: Access | None) -> None:
+    def __init__(self, path: str, size: int | None, exclusive: bool, access: Access | None) -> None:
         self._path = path
         self._is_new = self._syncs = exclusive
         self.concurrency = 16 if exclusive and not mount_to_write(path).is_bucket else 1
@@ -116,9 +125,14 @@ class Upload:
         self._descriptor = os.open(path, flags, 0o600 if access else 0o666)
         if exclusive and access:
             permissions.apply(self._descriptor, access)
+        self._is_direct = False
+        self._expected_size = size or 0
+        self._reserved = self._size = 0
+        self._reserving = threading.Lock()
         if self.concurrency > 1:
             with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
                 fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _O_DIRECT)
+                self._is_direct = bool(_O_DIRECT)
 
     def skip_sync(self) -> None:
         self._syncs = False
@@ -130,6 +144,10 @@ class Upload:
         if self.concurrency == 1:
             _write_all(self._descriptor, data)
             return
+        if last:
+            self._size = offset + len(data)
+        elif number and self._is_direct:
+            self._reserve(offset + len(data))
         while data:
             try:
                 count = os.pwrite(self._descriptor, data, offset)
@@ -138,12 +156,15 @@ class Upload:
                     raise
                 # O_DIRECT takes whole blocks only.
                 fcntl.fcntl(self._descriptor, fcntl.F_SETFL, 0)
+                self._is_direct = False
                 count = os.pwrite(self._descriptor, data, offset)
             data, offset = data[count:], offset + count
-        if self._syncs and number % 8 == 7 and not last:
+        if self._syncs and number % 8 == 7 and not (last or self._is_direct):
             sync_descriptor(self._descriptor)  # The disk flushes while the caller still produces.
 
     def complete(self) -> None:
+        if self._reserved > self._size:
+            os.ftruncate(self._descriptor, self._size)
         if self._syncs:
             sync_descriptor(self._descriptor)
         self._close()
@@ -154,6 +175,13 @@ class Upload:
         finally:
             if self._is_new:
                 os.unlink(self._path)
+
+    def _reserve(self, stop: int) -> None:
+        """Allocates ahead of the parts, since writes that extend a file run one at a time."""
+        with self._reserving:
+            if self._reserved < stop < self._expected_size:
+                self._reserved = min(stop + _RESERVED_AHEAD, self._expected_size)
+                lib.reserve_blocks(self._descriptor, self._reserved)
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -6,9 +6,10 @@ import io
 import os
 import shutil
 import stat
+from collections.abc import Sequence
 
 from tffs import errors, uri
-from tffs.ops import Access, FileStatistics
+from tffs.ops import Access, FileStatistics, Span
 from tffs.plugins.local import files, mounts, permissions
 from tffs.plugins.local import locking as local_locking
 
@@ -114,12 +115,12 @@ class LocalFilesystem:
             }
 
     def new_upload(self, path: str, size: int | None, exclusive: bool) -> files.Upload:
-        return files.Upload(path, exclusive, None)
+        return files.Upload(path, size, exclusive, None)
 
     def new_upload_with_access(
         self, path: str, size: int | None, exclusive: bool, access: Access
     ) -> files.Upload:
-        return files.Upload(path, exclusive, access)
+        return files.Upload(path, size, exclusive, access)
 
     def file_to_replace(self, path: str) -> str | None:
         """A rename must not replace a device, a symbolic link, or a file that is read-only."""
@@ -141,6 +142,9 @@ class LocalFilesystem:
 
     def map_open_file(self, file: files.Reader) -> memoryview:
         return file.map()
+
+    def read_spans(self, file: files.Reader, spans: Sequence[Span]) -> int:
+        return file.read_spans(spans)
 
     def capabilities_at(self, path: str) -> dict[str, bool]:
         mount = files.mount_to_write(path)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tffs import checkpoint
-from tffs.runtime import memory
+from tffs.runtime import gil, memory
 
 
 def resident_bytes():
@@ -52,9 +52,9 @@ def test_a_child_that_drops_arrays_leaves_its_parents(prefix):
     assert all((array == int(name)).all() for name, array in loaded.items())
 
 
-@pytest.mark.parametrize("keep_gil_until", [0, float("inf")])
-def test_a_copy_is_the_same_with_and_without_the_gil(monkeypatch, keep_gil_until):
-    monkeypatch.setattr(memory, "_keep_gil_until", keep_gil_until)
+@pytest.mark.parametrize("is_contended", [False, True])
+def test_a_copy_is_the_same_with_and_without_the_gil(monkeypatch, is_contended):
+    monkeypatch.setattr(gil, "is_contended", lambda: is_contended)
     source, target = os.urandom(3 << 20), bytearray(3 << 20)
     memory.copy(memoryview(target), memoryview(source))
     assert target == source

@@ -20,7 +20,7 @@ LOCAL = WRITING | {
     ),
     *("get_access", "new_upload", "new_upload_with_access", "sync", "sync_dir"),
     *("identify_open_file", "map_open_file", "new_read_only_memory_region_from_file"),
-    *("capabilities_at", "is_link", "open_raw", "scan_dir"),
+    *("capabilities_at", "is_link", "open_raw", "read_spans", "scan_dir"),
 }
 OBJECT_STORE = WRITING | {
     *("atomic_write", "implicit_directories", "remote", "versions"),

@@ -2,11 +2,13 @@
 
 import contextlib
 import mmap
+import sys
 import threading
-import time
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
+from tffs.runtime import gil
 from tffs.runtime.cpus import Stopwatch
 
 READ_BUDGET = 96 << 20
@@ -22,9 +24,6 @@ _ARENA_SIZES = range(32 << 10, 32 << 20)  # The allocator packs smaller ones, an
 _MIN_ARENA_SIZE = 16 << 20
 _ALIGNMENT = 64
 _BRIEF_COPY_SIZE = 1 << 20
-_LONG_WAIT_SECONDS = 0.004
-_KEEP_GIL_SECONDS = 0.25
-_keep_gil_until = 0.0
 
 
 class Scratch(threading.local):
@@ -55,58 +54,70 @@ class Arena:
         sizes = np.asarray(sizes, np.int64)
         shared = sizes[(sizes >= _ARENA_SIZES.start) & (sizes < _ARENA_SIZES.stop)]
         total = int((shared + -shared % _ALIGNMENT).sum())
-        self._room = memoryview(b"")
+        self._memory: Any = b""
+        self._taken = 0
         self._lock = threading.Lock()
         if total >= _MIN_ARENA_SIZE:
             with contextlib.suppress(OSError):  # Each array then reports the lack of memory.
-                self._room = allocate(total)
+                self._memory = allocate(total).obj
 
-    def take(self, size: int) -> Any:
-        """Returns a NumPy array of uninitialised bytes."""
+    def take(self, sizes: Sequence[int]) -> list[Any]:
+        """Returns a NumPy array of uninitialised bytes for each size. They lie side by side."""
         import numpy as np
 
+        arrays = []
         with self._lock:
-            if size not in _ARENA_SIZES or size > len(self._room):
-                return np.empty(size, np.uint8)
-            memory: Any = self._room.obj
-            start = len(memory) - len(self._room)
-            self._room = self._room[size + -size % _ALIGNMENT :]
-        array = np.frombuffer(memory, np.uint8, size, start)  # NumPy makes it every view's base.
-        weakref.finalize(array, _give_back, memory, start, start + size).atexit = False
-        return array
+            for size in sizes:
+                start = self._taken
+                if size not in _ARENA_SIZES or start + size > len(self._memory):
+                    arrays.append(np.empty(size, np.uint8))
+                    continue
+                self._taken += size + -size % _ALIGNMENT
+                # NumPy makes this array the base of every view of it.
+                arrays.append(np.ndarray(size, np.uint8, self._memory, start))
+                loan = _Loan(arrays[-1], _Loan.give_back)
+                loan.memory, loan.start, loan.stop = self._memory, start, start + size
+                _Loan.open[id(loan)] = loan
+        return arrays
 
 
-def _give_back(memory: mmap.mmap, start: int, stop: int) -> None:
-    """Frees the pages that lie wholly within a range."""
-    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
-    advise(memory, "MADV_NOHUGEPAGE")  # Or the kernel would fill the hole again, in the background.
-    if start < stop:
-        advise(memory, "MADV_DONTNEED", start, stop - start)
+class _Loan(weakref.ref[Any]):
+    """An array's part of an arena. `weakref.finalize` would take a tenth of a load to set up."""
+
+    __slots__ = "memory", "start", "stop"
+    open: ClassVar[dict[int, "_Loan"]] = {}  # A reference must outlive its array to be called.
+    memory: mmap.mmap
+    start: int
+    stop: int
+
+    def give_back(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Frees the pages that lie wholly within the part. At exit, globals may be gone."""
+        del self.open[id(self)]
+        if is_exiting():
+            return
+        start = self.start + -self.start % mmap.PAGESIZE
+        stop = self.stop - self.stop % mmap.PAGESIZE
+        advise(self.memory, "MADV_NOHUGEPAGE")  # Or the kernel would fill the hole again.
+        if start < stop:
+            advise(self.memory, "MADV_DONTNEED", start, stop - start)
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    """Copies bytes, and lets other threads run meanwhile unless that has just proved costly.
-
-    Getting the GIL back from a thread that runs pure Python takes 5 ms, or ten times the copy.
-    """
-    global _keep_gil_until
+    """Copies bytes, and lets other threads run meanwhile unless the GIL is contended."""
     import numpy as np
 
-    start = time.monotonic()
-    if len(source) <= _BRIEF_COPY_SIZE or start < _keep_gil_until:
+    if len(source) <= _BRIEF_COPY_SIZE or gil.is_contended():
         target[:] = source
         return
     watch = Stopwatch()
     np.copyto(np.asarray(target), np.asarray(source))
-    if watch.waiting() > _LONG_WAIT_SECONDS:
-        _keep_gil_until = start + _KEEP_GIL_SECONDS
+    gil.note_wait(watch.waiting())
 
 
-def allocate(size: int, *, huge_pages: bool = True) -> memoryview:
-    """Returns page-aligned memory. Huge pages pay off only in a buffer that will be filled."""
+def allocate(size: int) -> memoryview:
+    """Returns page-aligned memory, in huge pages where the system has them."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge_pages:
-        advise(memory, "MADV_HUGEPAGE")
+    advise(memory, "MADV_HUGEPAGE")
     return memoryview(memory)
 
 

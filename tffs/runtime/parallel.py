@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from tffs import errors
+from tffs.runtime import gil
 from tffs.runtime.cpus import Stopwatch, cpu_count
 
 __all__ = ["Pipeline", "Task", "cpu_count", "pause", "run", "try_start"]
@@ -29,6 +30,7 @@ _THREAD_NAME = "tffs-io"
 _POLL_SECONDS = 0.05
 """The longest single wait. Ctrl-C that comes just before a wait is noticed only after it."""
 _LEAST_WAIT = 0.002  # Seconds.
+_LEAST_CONTENDED_WAIT = 0.05  # Starting a thread then takes several turns at the GIL.
 _IDLE_SECONDS = 0.02
 """How long a pipeline's thread waits for another task. A new thread can cost more than the task."""
 _is_cancelled: ContextVar[Callable[[], object]] = ContextVar("is_cancelled", default=bool)
@@ -137,7 +139,8 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
             helpers.append(helper)
 
     def launch_all_if_waiting() -> None:
-        if len(helpers) < threads - 1 and watch.waiting() > 1.5 * watch.working() + _LEAST_WAIT:
+        least = _LEAST_CONTENDED_WAIT if gil.is_contended() else _LEAST_WAIT
+        if len(helpers) < threads - 1 and watch.waiting() > 1.5 * watch.working() + least:
             launch(threads)
 
     helpers: list[_Helper] = []

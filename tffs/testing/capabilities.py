@@ -201,6 +201,17 @@ class CapabilityTests(ConformanceBase):
         with fs.new_random_access_file(url) as other:
             assert fs.identify_open_file(other) != identity
 
+    def test_spans_are_read_in_one_call(self, fs: Filesystem, url: str) -> None:
+        self.require(fs, "read_spans")
+        self.seed(url, b"content")
+        spans = [(at, memoryview(bytearray(size))) for at, size in ((4, 3), (0, 0), (0, 5), (6, 2))]
+        with fs.new_random_access_file(url) as file:
+            if file.span_reader is None:
+                pytest.skip("`read` is wrapped")
+            assert file.span_reader(file.open_handle().value, spans[:3]) == 8
+            assert [bytes(buffer) for _, buffer in spans[:3]] == [b"ent", b"", b"conte"]
+            assert file.span_reader(file.open_handle().value, spans) < 10
+
     def test_a_map_is_private_and_outlives_its_file(self, fs: Filesystem, url: str) -> None:
         self.require(fs, "map_open_file")
         self.seed(url, b"content")

@@ -131,6 +131,8 @@ class Dispatcher:
 
         handle = self._open(slot, url, self.plugin.random_access_file)
         file = RandomAccessFile(handle, stat, self.capabilities)
+        if self.supports("read_spans") and handle.uses_own_method("read"):
+            file.span_reader = functools.partial(self._ops["read_spans"], self._state)
         if self.cache:
             version = file.statistics.version if self.supports("stat_open_file") else None
             file.cached_reader = cache.CachedReader(self.cache, self.translate_name(url), version)

@@ -1,12 +1,13 @@
 """Open files: a plugin's handle, its op table, and the URL that errors name."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
 from tffs import errors
-from tffs.ops import Bytes, Capabilities, FileStatistics, OpTable
+from tffs.ops import Bytes, Capabilities, FileStatistics, OpTable, Span
 from tffs.runtime import parallel
 from tffs.vfs.cache import CachedReader
 from tffs.vfs.disk_cache import Entry
@@ -23,6 +24,10 @@ class Handle:
         self.table = table
         self.value = value
         self.release = weakref.finalize(self, _clean_up, table, value, owner)
+
+    def uses_own_method(self, slot: str) -> bool:
+        """Whether a slot is the object's method of that name, and so no other plugin wraps it."""
+        return getattr(self.table, slot) is getattr(type(self.value), slot, None)
 
     def call(self, slot: str, *arguments: Any) -> Any:
         op = getattr(self.table, slot)
@@ -71,6 +76,7 @@ class RandomAccessFile(_OpenFile):
         self._stat = stat
         self.cached_reader: CachedReader | None = None
         self.disk_entry: Entry | None = None
+        self.span_reader: Callable[[Any, Sequence[Span]], int] | None = None
 
     @cached_property
     def statistics(self) -> FileStatistics:
@@ -134,6 +140,17 @@ class RandomAccessFile(_OpenFile):
     def read_exactly(self, offset: int, buffer: memoryview) -> memoryview:
         """Fills and returns a byte buffer, by a bulk read of a range that the file had."""
         return self._whole(buffer, self._fetch(offset, buffer))
+
+    def read_spans(self, spans: Sequence[Span]) -> None:
+        """As `read_exactly` for each, in one call if the plugin has that."""
+        if self.span_reader and self.disk_entry is None:
+            handle = self.open_handle()  # Held, so that a `close` meanwhile does not clean it up.
+            with contextlib.suppress(OSError):  # The single reads raise it, with the file's name.
+                if self.span_reader(handle.value, spans) == sum(len(data) for _, data in spans):
+                    return
+            del handle  # A traceback must not delay the cleanup.
+        for offset, buffer in spans:
+            self.read_exactly(offset, buffer)
 
     def read_in_parallel(self, offset: int, buffer: memoryview) -> memoryview:
         """As `read_exactly`, on several threads even from a local disk."""

@@ -6,7 +6,6 @@ take longer to make than loading a small tensor does.
 
 import json
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,7 @@ from tffs._loops import lib
 from tffs.checkpoint import messages
 from tffs.checkpoint.formats import table
 from tffs.checkpoint.formats.crc import unmask
-from tffs.checkpoint.formats.store import decode_name
-from tffs.checkpoint.formats.wire import pointer
+from tffs.checkpoint.formats.wire import pointer, split
 from tffs.checkpoint.tensors.dtypes import Array, Shape
 
 LARGE_SIZE = 64 << 10
@@ -46,7 +44,7 @@ class Index:
     """A parsed index. Row numbers follow key order and leave out the header."""
 
     def __init__(self, records: table.Records) -> None:
-        if records.key_bounds[:2] != [0, 0]:
+        if records.key_bounds[:2].tolist() != [0, 0]:
             raise table.damaged("it has no header")
         if bytes(records.value(0)[:1]) == b"\n":
             raise errors.InvalidArgumentError("it is a V1 checkpoint; drop `.index` from its name")
@@ -55,7 +53,8 @@ class Index:
         self.shard_count: int = header.num_shards
         self.byte_order = ">" if header.endianness == _BIG_ENDIAN else "<"
         self._metadata: bytes = header.metadata
-        self.keys = _decode_keys(records.joined_keys, records.key_bounds[1:])
+        keys = split(records.joined_keys, records.key_bounds[1:], as_text=True)
+        self.keys: list[str] = keys.tolist()
         self.entries, self._dims = self._decode_entries(records)
         may_have_extras = (self.entries["size"] >= LARGE_SIZE) | (self.entries["slice_count"] > 0)
         rows = np.flatnonzero(may_have_extras).tolist()
@@ -77,12 +76,17 @@ class Index:
 
     def shape(self, row: int) -> Shape:
         bound = self._dim_bounds.item
-        return tuple(self._dims[bound(row) : bound(row + 1)])
+        return tuple(self._dims[bound(row) : bound(row + 1)].tolist())
 
     def shapes(self, rows: Array) -> list[list[int]]:
-        dims, bounds = self._dims, self._dim_bounds
-        spans = zip(bounds[rows].tolist(), bounds[rows + 1].tolist(), strict=True)
-        return [dims[start:stop] for start, stop in spans]
+        """Those of one rank are made in one call, which is twice as fast as slicing a list."""
+        starts, ranks = self._dim_bounds[rows], self.entries["rank"][rows]
+        shapes = np.empty(len(rows), object)
+        for rank in np.flatnonzero(np.bincount(ranks)).tolist():
+            alike = np.flatnonzero(ranks == rank)
+            made = self._dims[starts[alike, None] + np.arange(rank)].tolist()
+            shapes[alike] = np.fromiter(made, object, len(alike))
+        return list(shapes.tolist())
 
     def extras(self, row: int) -> Any:
         return messages.parse("EntryExtras", self.serialized_extras(row))
@@ -94,7 +98,7 @@ class Index:
     def _dim_bounds(self) -> Array:
         return np.concatenate([[0], self.entries["rank"].cumsum()])
 
-    def _decode_entries(self, records: table.Records) -> tuple[Array, list[int]]:
+    def _decode_entries(self, records: table.Records) -> tuple[Array, Array]:
         count = len(self.keys)
         entries = np.empty(count, ENTRY)
         dims = np.empty(min(len(records.data) // 2, count * lib.MAX_RANK), np.int64)
@@ -112,11 +116,4 @@ class Index:
             )
             raise table.damaged(cause).at(tensor=self.keys[decoded])
         entries["checksum"] = unmask(entries["checksum"])
-        return entries, dims[: entries["rank"].sum()].tolist()
-
-
-def _decode_keys(joined: bytes, bounds: list[int]) -> list[str]:
-    if not joined.isascii():
-        return [decode_name(joined[start:stop]) for start, stop in pairwise(bounds)]
-    text = joined.decode()
-    return [text[start:stop] for start, stop in pairwise(bounds)]
+        return entries, dims[: entries["rank"].sum()].copy()

@@ -6,7 +6,6 @@
 The checksum takes in a string's length as 4 bytes (8 if it needs them), and a variant's as 8.
 """
 
-import io
 import struct
 from collections.abc import Iterable, Iterator
 
@@ -16,9 +15,9 @@ from tffs.checkpoint.formats.crc import crc, mask
 from tffs.checkpoint.formats.store import ReadRange
 from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.formats.wire import (
-    MAX_VARINT_SIZE,
     decode_varints,
     encode_varints,
+    split,
     take_varint,
 )
 from tffs.checkpoint.tensors.dtypes import Array
@@ -45,12 +44,16 @@ def encode_string_lengths(lengths: Array) -> tuple[bytes, int]:
 
 
 def decode_strings(
-    read: ReadRange, size: int, count: int, checksum: int | None, byte_order: str
-) -> Iterator[list[bytes]]:
-    """The strings, in batches. They are verified only once the iterator is exhausted."""
+    read: ReadRange, size: int, count: int, checksum: int | None, byte_order: str, out: Array | None
+) -> Iterator[Array]:
+    """Yields the strings in batches, which are parts of `out` if that is given.
+
+    They are verified only once the iterator is exhausted.
+    """
     if size == count == 0:
         return
-    lengths, position = decode_varints(read(0, min(size, MAX_VARINT_SIZE * count)), count)
+    most = count + size // 128  # Each further byte of a varint stands for 128 or more of content.
+    lengths, position = decode_varints(read(0, min(size, most)), count)
     stored, running = _lengths_checksum(lengths, byte_order)
     if position + len(stored) > size or read(position, len(stored)) != stored:
         raise damaged("the lengths of its strings fail their checksum")
@@ -61,9 +64,10 @@ def decode_strings(
     while first < count:
         fitting = int(np.searchsorted(bounds, bounds[first] + _BATCH_BYTES, "right")) - 1
         stop = min(max(fitting, first + 1), first + _BATCH_COUNT)
-        contents = bytes(read(int(bounds[first]), int(bounds[stop] - bounds[first])))
+        contents = read(int(bounds[first]), int(bounds[stop] - bounds[first]))
         running = crc(contents, running)
-        yield list(map(io.BytesIO(contents).read, lengths[first:stop].tolist()))
+        part = None if out is None else out[first:stop]
+        yield split(contents, bounds[first : stop + 1] - bounds[first], part)
         first = stop
     if checksum not in (None, running):
         raise damaged("its strings fail their checksum")

@@ -197,7 +197,7 @@ class BundleCheckpoint(OpenCheckpoint):
             entries["offset"][chosen],
             entries["size"][chosen],
             entries["checksum"][chosen],
-            np.zeros(len(rows), np.int64),
+            np.broadcast_to(0, len(rows)),
             self._dtypes[chosen],
             lambda some: self.index.shapes(rows[some]),
             {shard: self._data_url(shard) for shard in set(shards.tolist())},
@@ -261,9 +261,9 @@ class BundleCheckpoint(OpenCheckpoint):
     def _dtype_table(self) -> tuple[list[DType], Array]:
         """The distinct dtypes, and each row's position among them."""
         numbers = self.index.entries["dtype"]
-        distinct = sorted(set(numbers.tolist()))
+        distinct = np.unique(numbers)
         positions = np.searchsorted(distinct, numbers).astype(np.min_scalar_type(len(distinct)))
-        return list(map(dtypes.from_enum, distinct)), positions
+        return list(map(dtypes.from_enum, distinct.tolist())), positions
 
     @cached_property
     def _dtypes(self) -> Array:
@@ -302,7 +302,9 @@ def _decode_objects(byte_order: str, verify: bool, request: Request, read: ReadR
     piece, extent = request.piece, request.piece.location
     arguments = read, extent.size, piece.box.volume, extent.checksum if verify else None
     if piece.dtype is dtypes.STRING:
-        request.deliver_batches(objects.decode_strings(*arguments, byte_order))
+        request.deliver_batches(
+            objects.decode_strings(*arguments, byte_order, request.flat_objects())
+        )
     elif byte_order == ">":
         raise errors.UnimplementedError("big-endian variants cannot be read")
     else:

@@ -15,7 +15,7 @@ from tests.support.strategies import seeded
 from tests.support.tools import flip_byte
 from tffs import checkpoint, errors
 from tffs.checkpoint.formats.crc import ZIP_CRC32
-from tffs.checkpoint.formats.flat import FlatCheckpoint, Note
+from tffs.checkpoint.formats.flat import FlatCheckpoint, Note, Stored
 from tffs.checkpoint.formats.store import Extent, TensorInfo, View
 from tffs.checkpoint.tensors import dtypes
 from tffs.plugins import local
@@ -35,7 +35,7 @@ class ViewOfStorage(FlatCheckpoint):
         view = View(array.ctypes.data - STORAGE.ctypes.data, array.strides)
         extent = Extent(url, 0, STORAGE.nbytes, zlib.crc32(STORAGE), view=view)
         info = TensorInfo("w", dtypes.as_dtype("int32"), array.shape, array.nbytes, 0)
-        super().__init__([(info, extent)], Note.decode(None), {})
+        super().__init__(Stored.of([(info, extent)]), Note.decode(None), {})
 
     def files(self):
         return [self.url]

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tffs.plugins.local.files import Reader
+from tffs.registry import filesystem_for
 
 
 @pytest.mark.parametrize("length", [6 << 20, (3 << 20) + 5, 0])
@@ -20,3 +21,13 @@ def test_a_large_read_of_a_cold_file_that_has_shrunk(tmp_path, length, offset):
     count = reader.read(offset, memoryview(buffer))
     reader.cleanup()
     assert buffer[:count] == content[:length][offset : offset + len(buffer)]
+
+
+@pytest.mark.parametrize("expected", [None, 1, 9 << 20, 1 << 40])
+@pytest.mark.parametrize("size", [(8 << 20) + (256 << 10), (17 << 20) + 5])
+def test_an_upload_has_its_own_size_whatever_was_expected(tmp_path, expected, size):
+    path, content = tmp_path / "a", os.urandom(size)
+    with filesystem_for(str(path)).new_upload(str(path), expected, True) as upload:
+        upload.write(content)
+    assert path.read_bytes() == content
+    assert path.stat().st_blocks * 512 < size + (1 << 20)
