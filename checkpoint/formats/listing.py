@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, paths, registry
+from tffs.checkpoint.formats import identify, paths, probing, registry
 from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
 
@@ -82,7 +82,7 @@ def find_checkpoints(
     An index with data files beside it is a checkpoint, even if damaged. Any other file must show
     the magic number, because other tools write `.index` and `-00000-of-00010` files too.
     """
-    listing = sort_files(paths.children(directory) if children is None else children)
+    listing = sort_files(probing.children(directory) if children is None else children)
     found: set[Source] = set()
     likely: dict[str, Source] = {}
     unlikely: dict[str, Source] = {}
@@ -145,7 +145,7 @@ def is_part(name: str) -> bool:
 
 def _has_content(url: str) -> bool:
     """False for pipes and devices too, which have no length and must not be opened."""
-    statistics = paths.stat(url)
+    statistics = probing.stat(url)
     return statistics is not None and not statistics.is_directory and statistics.length > 0
 
 
@@ -174,7 +174,7 @@ def v1_shards_of(prefix: str, children: Mapping[str, bool] | None = None) -> lis
     """Returns each set of V1 shards `prefix-SSSSS-of-NNNNN`, from the folder's listing if given."""
     directory, name = uri.split(prefix)
     start = f"{name}-00000-of-"
-    children = paths.children(directory, start) if children is None else children
+    children = probing.children(directory, start) if children is None else children
     firsts = (child for child in children if child.startswith(start))
     shards = (child for child in firsts if paths.V1_SHARD_SUFFIX.fullmatch(child, len(name)))
     return [v1_source(uri.join(directory, shard)) for shard in shards]

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, paths, registry
+from tffs.checkpoint.formats import identify, probing, registry
 from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, Stored, unreadable
 from tffs.checkpoint.formats.listing import Source
@@ -280,8 +280,8 @@ def own_files(url: str) -> list[str]:
 def stray_files(url: str) -> list[str]:
     """Returns the shards that tffs wrote under this name, and that no index beside them lists."""
     directory, stem = uri.split(_stem(url))
-    strays = _named_after(url, (uri.join(directory, n) for n in paths.children(directory, stem)))
-    for name in paths.children(directory, "") if strays else ():
+    strays = _named_after(url, (uri.join(directory, n) for n in probing.children(directory, stem)))
+    for name in probing.children(directory, "") if strays else ():
         if f"{_SUFFIX}.index" in name:  # Also a backup, or a variant's.
             strays -= _shards_listed_by(uri.join(directory, name))
 
@@ -366,7 +366,7 @@ def _metadata(note: Note) -> tuple[dict[str, str], dict[str, str]]:
 def _unused_shard_urls(stem: str, count: int) -> list[str]:
     endings = [f"-{n:05d}-of-{count:05d}{_SUFFIX}" for n in range(1, count + 1)]
     directory, name = uri.split(stem)
-    if paths.children(directory, name).keys() & {name + ending for ending in endings}:
+    if probing.children(directory, name).keys() & {name + ending for ending in endings}:
         stem += f"-{os.urandom(4).hex()}"
     return [stem + ending for ending in endings]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tffs import errors
 from tffs.checkpoint import messages
-from tffs.checkpoint.formats import identify, paths
+from tffs.checkpoint.formats import identify, probing
 from tffs.vfs.files import RandomAccessFile
 
 STATE_FILE_NAME = "checkpoint"
@@ -26,13 +26,13 @@ CheckpointState = Any
 
 def read_state(url: str) -> CheckpointState:
     """The state as written, with its paths untouched."""
-    with paths.open_file(url) as file:
+    with probing.open_file(url) as file:
         return parse_state(read_content(file), url)
 
 
 def read_latest(url: str) -> tuple[str, set[str] | None]:
     """Returns the latest entry, and the names set aside. Those are None unless tffs wrote last."""
-    with paths.open_file(url) as file:
+    with probing.open_file(url) as file:
         content = read_content(file)
     notes = parse_notes(content, url) if matches_checksum(content) else None
     set_aside = None if notes is None else notes.get("set_aside", set())

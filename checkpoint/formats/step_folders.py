@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths, registry
+from tffs.checkpoint.formats import listing, probing, registry
 from tffs.checkpoint.formats.listing import Source
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -28,7 +28,7 @@ def find(directory: str, children: Mapping[str, bool]) -> Source | None:
         return None
     for found in sorted(steps, key=lambda found: int(found["step"]), reverse=True):
         folder = uri.join(directory, found[0])
-        inside = paths.children(folder)
+        inside = probing.children(folder)
         if not (source := at(folder, inside)):
             if inside:
                 return None  # Another program's step, or a damaged one: never take an older one.
@@ -41,7 +41,7 @@ def at(directory: str, children: Mapping[str, bool]) -> Source | None:
     """Returns the checkpoint that a folder with these children is, if it is Orbax's."""
     item = uri.join(directory, ONLY_ITEM)
     if _has_own_files(directory, children) or (
-        children.get(ONLY_ITEM) and _has_own_files(item, paths.children(item))
+        children.get(ONLY_ITEM) and _has_own_files(item, probing.children(item))
     ):
         return Source(directory, file_format=registry.ORBAX)
     return None
@@ -50,10 +50,10 @@ def at(directory: str, children: Mapping[str, bool]) -> Source | None:
 def is_unfinished(folder: str) -> bool:
     """On an object store, Orbax writes a step under its final name, and then marks it finished."""
     with contextlib.suppress(errors.NotFoundError, ValueError, AttributeError, RecursionError):
-        with paths.open_file(uri.join(folder, STEP_METADATA)) as file:
+        with probing.open_file(uri.join(folder, STEP_METADATA)) as file:
             fields = json.loads(file.read(0, min(file.size, _MAX_METADATA_SIZE), bulk=True))
         if fields.get("commit_timestamp_nsecs", 0) is None:
-            return not paths.is_file(uri.join(folder, COMMIT_MARKER))
+            return not probing.is_file(uri.join(folder, COMMIT_MARKER))
     return False
 
 

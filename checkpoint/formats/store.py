@@ -11,7 +11,7 @@ import numpy as np
 
 from tffs import errors
 from tffs._loops import lib
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.formats.crc import CRC32C, Algorithm
 from tffs.checkpoint.tensors.boxes import Box, Selection, slices_of, view
 from tffs.checkpoint.tensors.casts import copy_values
@@ -275,7 +275,7 @@ class OpenCheckpoint(ABC):
     def check_times(self, urls: Iterable[str]) -> None:
         """As `check_current` for some local files, at the cost of one `stat` each."""
         for url in urls:
-            then, now = self.open_files.get(url).statistics, paths.stat(url)
+            then, now = self.open_files.get(url).statistics, probing.stat(url)
             if now is None or (now.length, now.mtime_nsec) != (then.length, then.mtime_nsec):
                 raise replaced(url)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.state import STATE_FILE_NAME, CheckpointState, read_state
 from tffs.checkpoint.formats.store import decode_name
@@ -115,7 +115,7 @@ def _find_state(folder: uri.PathLike, file_name: uri.PathLike | None) -> tuple[s
     """The folder, and the URL of its state file if it has one."""
     directory = "" if folder in ("", b"") else paths.expand(folder)
     url = sources.recorded_place(directory, paths.expand(file_name or STATE_FILE_NAME))
-    return directory, url if paths.is_file(url) else None
+    return directory, url if probing.is_file(url) else None
 
 
 def get_checkpoint_state(

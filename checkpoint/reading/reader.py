@@ -9,7 +9,7 @@ import numpy as np
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.progress import Meter, Progress, is_logged, log_done
 from tffs.checkpoint.formats.store import (
@@ -321,7 +321,7 @@ class TensorSlicer:
         return f"<TensorSlicer {self._name!r}: {self.dtype} {list(self.shape)}>"
 
 
-@paths.reusing_found_files()
+@probing.reusing_found_files()
 def _open_store(path: uri.PathLike, verify: bool) -> tuple[OpenCheckpoint, str]:
     """A trainer can prune a folder's latest checkpoint between finding it and opening it."""
     source = sources.resolve(path)

@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, listing, paths, registry, step_folders
+from tffs.checkpoint.formats import identify, listing, paths, probing, registry, step_folders
 from tffs.checkpoint.formats.listing import Source, find_checkpoints
 from tffs.checkpoint.formats.state import STATE_FILE_NAME, read_latest
 from tffs.checkpoint.reading.suggestions import mention, nothing_at
@@ -78,7 +78,7 @@ def _resolve(typed: str) -> Source:
     if source := _by_folder_state(url) or (not is_bucket and _v1_at(url)) or _saved_model_in(url):
         return source
     directory, name = uri.split(url)
-    if paths.is_file(url):
+    if probing.is_file(url):
         if name in paths.SAVED_MODEL_FILES:
             return _resolve(uri.join(directory or ".", paths.SAVED_MODEL_PREFIX))
         if name in (*registry.ORBAX.folder_files, step_folders.AGGREGATE) and (
@@ -146,12 +146,12 @@ def _highest_step_from(recorded: str, directory: str, set_aside: set[str]) -> So
         return other == series and (step or 0) >= first
 
     try:
-        children = paths.children(directory, f"{series}-")
+        children = probing.children(directory, f"{series}-")
     except errors.PermissionDeniedError:
         return None
     for source in find_checkpoints(directory, children, is_from_first)[::-1]:
         name = uri.split(source.prefix)[1]
-        if name not in set_aside and (name == recorded or not paths.is_unfinished(source.prefix)):
+        if name not in set_aside and (name == recorded or not probing.is_unfinished(source.prefix)):
             return source
     return None
 
@@ -167,7 +167,7 @@ def _unreadable_v1_file(directory: str, recorded: str) -> Source | None:
         return None
     url = uri.join(directory, name)
     with contextlib.suppress(errors.InvalidArgumentError):
-        if paths.is_file(url) and not listing.is_table(url):
+        if probing.is_file(url) and not listing.is_table(url):
             return Source(url, (url,))
     return None
 
@@ -183,7 +183,7 @@ def _by_file_name(url: str) -> Source | None:
         for file in (url, url + registry.SHARD_INDEX_SUFFIX):
             if registry.by_name(file) is not format:
                 continue
-            if format.is_writable and paths.is_file(file):
+            if format.is_writable and probing.is_file(file):
                 return Source(file, file_format=format)
             if not format.is_writable and (source := listing.by_content(file)):
                 return source
@@ -195,7 +195,7 @@ def _by_magic(url: str) -> Source | None:
     if source := listing.by_content(url):
         return source
     named = registry.by_name(url)
-    if named and (named.module or not named.magic) and paths.is_file(url):
+    if named and (named.module or not named.magic) and probing.is_file(url):
         return Source(url, file_format=registry.UNKNOWN_BIN if _is_foreign(url, named) else named)
     return None
 
@@ -218,7 +218,7 @@ def _by_listing(directory: str) -> Source | None:
 
     Only probing finds a V1 file that has no `.meta`, so a usual name comes before that.
     """
-    children = paths.children(directory)
+    children = probing.children(directory)
     files = listing.sort_files(children)
     usual = _by_usual_name(directory, children)
     if usual and not (files.indexes or files.metas):
@@ -228,7 +228,7 @@ def _by_listing(directory: str) -> Source | None:
     # A web server lists nothing, and still has the file.
     for format in () if children else registry.FORMATS:
         for url in (uri.join(directory, name) for name in format.folder_files if format.module):
-            if paths.is_file(url):
+            if probing.is_file(url):
                 return _by_usual_name(directory, {uri.split(url)[1]: False})
     found = listing.find_other_formats(directory, children)
     if not found and (source := step_folders.find(directory, children)):
@@ -256,7 +256,7 @@ def _at_prefix(url: str) -> Source | None:
 
 
 def _bundle_at(url: str) -> Source | None:
-    return Source(url) if paths.is_file(url + paths.INDEX_SUFFIX) else None
+    return Source(url) if probing.is_file(url + paths.INDEX_SUFFIX) else None
 
 
 def _v1_at(url: str) -> Source | None:
@@ -264,13 +264,13 @@ def _v1_at(url: str) -> Source | None:
         return None
     source = listing.v1_source(url)
     if source.v1_files != (url,):
-        return source if paths.is_file(url) or paths.is_file(source.v1_files[0]) else None
+        return source if probing.is_file(url) or probing.is_file(source.v1_files[0]) else None
     return source if listing.is_table(url) else None
 
 
 def _by_member(url: str) -> Source | None:
     if url.endswith(paths.INDEX_SUFFIX):
-        return Source(url.removesuffix(paths.INDEX_SUFFIX)) if paths.is_file(url) else None
+        return Source(url.removesuffix(paths.INDEX_SUFFIX)) if probing.is_file(url) else None
     if url.endswith(paths.META_SUFFIX):
         prefix = url.removesuffix(paths.META_SUFFIX)
     elif shard := paths.DATA_SUFFIX.search(url):
@@ -309,7 +309,7 @@ def _by_state_file(url: str) -> Source:
 
 def _by_folder_state(directory: str) -> Source | None:
     state_url = uri.join(directory, STATE_FILE_NAME)
-    if paths.is_file(state_url):
+    if probing.is_file(state_url):
         try:
             return _by_state_file(state_url)
         except errors.DataLossError:

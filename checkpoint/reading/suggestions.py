@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, listing, paths
+from tffs.checkpoint.formats import identify, listing, paths, probing
 from tffs.checkpoint.formats.listing import Source, natural_key
 
 _MAX_COMPARED_NAMES = 2000
@@ -40,7 +40,7 @@ def _name_largest_file(directory: str, children: dict[str, bool]) -> str:
     """What the user took for a checkpoint, if it is of a kind that we know."""
     with contextlib.suppress(errors.TffsError):
         names = listing.file_names(children)[:_MAX_LISTED]
-        found = {name: paths.stat(uri.join(directory, name)) for name in names}
+        found = {name: probing.stat(uri.join(directory, name)) for name in names}
         sizes = {name: statistics.length for name, statistics in found.items() if statistics}
         if any(sizes.values()):
             name = max(sizes, key=sizes.__getitem__)
@@ -51,7 +51,7 @@ def _name_largest_file(directory: str, children: dict[str, bool]) -> str:
 
 def nothing_at(url: str) -> errors.TffsError:
     """Returns the error for a path with no checkpoint, which says what is there instead."""
-    names = paths.children(url)
+    names = probing.children(url)
     if names.keys() & set(paths.SAVED_MODEL_FILES):
         return errors.NotFoundError(f"this SavedModel has no {paths.SAVED_MODEL_PREFIX}.index", url)
     if any(map(paths.DATA_SUFFIX.search, names)):
@@ -68,7 +68,7 @@ def nothing_at(url: str) -> errors.TffsError:
     indexes: set[str] = set()
     if uri.parse(url)[2]:
         with contextlib.suppress(errors.TffsError):
-            indexes = listing.sort_files(paths.children(directory)).indexes
+            indexes = listing.sort_files(probing.children(directory)).indexes
     if {wanted, wanted.removesuffix(paths.INDEX_SUFFIX)} & indexes:
         return errors.NotFoundError("its index is a link to a missing file; fetch that", url)
     nearby = list(map(Source, sorted(indexes, key=natural_key)))

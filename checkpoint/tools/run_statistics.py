@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.listing import natural_key
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.objects.names import Patterns, as_list
@@ -103,7 +103,7 @@ def run_stats(
 
 def _is_gone(saved: SavedCheckpoint) -> bool:
     files = saved.source.v1_files or (saved.prefix, saved.prefix + paths.INDEX_SUFFIX)
-    return not any(map(paths.stat, files))
+    return not any(map(probing.stat, files))
 
 
 def _summary(saved: SavedCheckpoint, tensors: list[TensorStats]) -> StepStats:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import product, starmap
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.objects.pairing import pair
@@ -22,7 +22,7 @@ def program_of(prefix: str) -> str | None:
     )
     models = [parent for parent, name in map(uri.split, folders) if name == paths.VARIABLES]
     programs = starmap(uri.join, product(dict.fromkeys(models), paths.SAVED_MODEL_FILES))
-    return next(filter(paths.is_file, programs), None)
+    return next(filter(probing.is_file, programs), None)
 
 
 def notes_on_program(source: CheckpointReader, destination: str) -> list[str]:

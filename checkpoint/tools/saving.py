@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import listing, paths
+from tffs.checkpoint.formats import listing, paths, probing
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
@@ -51,7 +51,9 @@ def notes_on_graphs(reader: CheckpointReader, destination: str) -> list[str]:
     notes = saved_models.notes_on_program(reader, destination)
     # Without the right to list, S3 answers "denied" for a missing file.
     with contextlib.suppress(errors.PermissionDeniedError):
-        if reader.format in ("V1", "V2") and paths.is_file(meta := listing.meta_of(reader.prefix)):
+        if reader.format in ("V1", "V2") and probing.is_file(
+            meta := listing.meta_of(reader.prefix)
+        ):
             notes.insert(0, f"{uri.redact(meta)}, the TF1 graph, is neither copied nor changed")
     return notes
 

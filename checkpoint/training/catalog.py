@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.listing import Source, split_name
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.training.state_file import FolderState
@@ -123,14 +123,14 @@ def _describe(
             stamp, modified = stamp_of(file), file.statistics.mtime_nsec / 1e9
         files, record = _read_index(paths.absolute(source.prefix), stamp)
         unlisted = (file for file in sorted(files) if file not in children)
-        missing = next((f for f in unlisted if not paths.is_file(uri.join(directory, f))), None)
+        missing = next((f for f in unlisted if not probing.is_file(uri.join(directory, f))), None)
         fault = missing and f"{missing} is missing"
     except errors.ReplacedError:
         return _describe(source, children, state)
     except errors.MissingBucketError:
         raise
     except FAULTS as error:
-        if isinstance(error, errors.NotFoundError) and not paths.is_file(url):
+        if isinstance(error, errors.NotFoundError) and not probing.is_file(url):
             return None
         fault = error.cause
     series, step = split_name(name)

@@ -7,7 +7,7 @@ of a series are the run's line, and the highest step on the line is the latest.
 from collections.abc import Callable, Iterable
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths
+from tffs.checkpoint.formats import listing, paths, probing
 from tffs.checkpoint.formats.listing import Source, split_name
 from tffs.checkpoint.training import catalog, state_file
 from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of, step_of
@@ -77,7 +77,7 @@ class Folder:
     def _is_unfinished(self, source: Source) -> bool:
         state, name = self.state, name_of(source)
         is_new = state.is_ours and name not in {*state.times, *state.set_aside, *state.unlisted}
-        return is_new and paths.is_unfinished(source.prefix)
+        return is_new and probing.is_unfinished(source.prefix)
 
     def _adopt_outside_rollback(self) -> None:
         """Sets aside the steps above the state file's latest, if another program went back.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tffs import errors, uri
 from tffs.checkpoint import messages
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.formats import state as state_format
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.reading import sources
@@ -110,7 +110,7 @@ def read_folder_state(directory: str, *, strict: bool = True) -> FolderState:
     except errors.NotFoundError:
         return FolderState()
     except errors.FailedPreconditionError:  # A gateway's reply or a bad certificate is one too.
-        if strict or not (statistics := paths.stat(url)) or not statistics.is_directory:
+        if strict or not (statistics := probing.stat(url)) or not statistics.is_directory:
             raise
         return FolderState()
     except errors.DataLossError:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths
+from tffs.checkpoint.formats import listing, paths, probing
 from tffs.checkpoint.reading import loading, sources
 from tffs.checkpoint.training import catalog
 from tffs.checkpoint.training import folder as folders
@@ -60,11 +60,11 @@ def _holds_checkpoints(url: str) -> bool:
     if uri.has_query(url):
         return False
     try:
-        if not (url.endswith("/") or paths.is_bucket(url)) and paths.is_file(
+        if not (url.endswith("/") or paths.is_bucket(url)) and probing.is_file(
             url + paths.INDEX_SUFFIX
         ):
             return False
-        children = paths.children(url)
+        children = probing.children(url)
     except errors.PermissionDeniedError:  # One checkpoint can be read without the right to list.
         return False
     return bool(

@@ -21,7 +21,7 @@ from functools import partial
 from typing import Self
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, paths
+from tffs.checkpoint.formats import identify, paths, probing
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.ops import Access, Bytes
 from tffs.registry import filesystem_for
@@ -115,7 +115,7 @@ class Transaction:
             raise paths.names_a_folder(prefix)
         if base is not None and not atomic.can_replace(fs, index_url) and _is_whole(fs, index_url):
             raise atomic.cannot_replace(prefix)
-        taken = paths.data_files(prefix, children)
+        taken = probing.data_files(prefix, children)
         replaced = [index_url, *(url for url in taken if not paths.is_scratch(url))] if base else []
         is_unused = base is None and not taken and not _may_have_two_winners(fs, index_url)
         rights = access_for(replaced, sources)
@@ -193,7 +193,7 @@ class Transaction:
                 if are_fresh and self._is_conditional:
                     listed = self._taken.union(files)  # Newer leftovers wait for the next save.
                 else:
-                    listed = paths.data_files(self.prefix)
+                    listed = probing.data_files(self.prefix)
                 obsolete = self._obsolete_after_commit(listed.difference(files))
                 self._check_ready(files, listed)
                 self._taken |= listed

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths, registry
+from tffs.checkpoint.formats import listing, paths, probing, registry
 from tffs.checkpoint.formats.flat import Exporter, NewFile
 from tffs.checkpoint.writing.commit import Transaction, access_for, is_staging
 from tffs.registry import filesystem_for
@@ -46,10 +46,10 @@ class PrefixDestination:
                 raise already_exists(prefix)
             return cls(prefix, base)
         if children is None:
-            children = paths.children(directory, name)
+            children = probing.children(directory, name)
         if children.get(name):
             raise paths.names_a_folder(prefix)
-        is_file = name in children if fs.supports("get_children") else paths.is_file(prefix)
+        is_file = name in children if fs.supports("get_children") else probing.is_file(prefix)
         if is_file or listing.v1_shards_of(prefix, children):
             raise errors.AlreadyExistsError(
                 "a V1 checkpoint or another file has this name, and cannot be replaced in one "
@@ -140,7 +140,7 @@ class FileDestination:
             shards = self.exporter.stray_files(self.url)
             if not self._has_lock:
                 return {url for url in shards if drafts.is_abandoned(fs, url)}
-            names = filter(drafts.NAME.fullmatch, paths.children(directory, drafts.PREFIX))
+            names = filter(drafts.NAME.fullmatch, probing.children(directory, drafts.PREFIX))
             urls = (uri.join(directory, name) for name in names)
             return {*shards, *(url for url in urls if drafts.is_abandoned(fs, url))}
         return set()

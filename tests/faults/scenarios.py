@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from tffs import checkpoint, errors
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.training import history
 from tffs.checkpoint.writing.ranks import ShardedSave
 from tffs.registry import filesystem_for
@@ -49,7 +49,7 @@ def version_of(loaded):
 
 def read_version(prefix):
     """None if there is no checkpoint."""
-    return version_of(checkpoint.load(prefix)) if paths.is_file(prefix + ".index") else None
+    return version_of(checkpoint.load(prefix)) if probing.is_file(prefix + ".index") else None
 
 
 def tensorflow_version(tf, prefix):
@@ -75,7 +75,7 @@ def on_local_disk(directory):
         yield directory
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name in paths.children(directory):
+        for name in probing.children(directory):
             with open(f"{copy}/{name}", "wb") as file:
                 file.write(filesystem_for(directory).read_file(f"{directory}/{name}"))
         yield copy
@@ -84,7 +84,7 @@ def on_local_disk(directory):
 def unreferenced_files(prefix):
     directory, name = prefix.rsplit("/", 1)
     with checkpoint.load_checkpoint(prefix) as reader:
-        files = {f"{directory}/{child}" for child in paths.children(directory, name + ".")}
+        files = {f"{directory}/{child}" for child in probing.children(directory, name + ".")}
         return files - set(reader.files())
 
 
@@ -258,7 +258,7 @@ class Export(NewSave):
 
     def check(self, tf, directory):
         commit_point = self._name + (".index.json" if self._is_sharded else "")
-        if not paths.is_file(f"{directory}/{commit_point}"):
+        if not probing.is_file(f"{directory}/{commit_point}"):
             return None
         version = self._version_of(checkpoint.load(f"{directory}/{self._name}"))
         with on_local_disk(directory) as local:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint.formats import identify, paths, table
+from tffs.checkpoint.formats import identify, paths, probing, table
 from tffs.checkpoint.formats.bundle import objects
 from tffs.checkpoint.formats.bundle.index import LARGE_SIZE, Entry, Index
 from tffs.checkpoint.formats.listing import Source
@@ -56,7 +56,7 @@ def objection(info: TensorInfo, values: object = None) -> str | None:
 
 def _read_index(url: str) -> tuple[Index, Stamp, bytes | None]:
     """Also returns the content, if it is tiny and has a version."""
-    with paths.open_file(url) as file:
+    with probing.open_file(url) as file:
         if file.size > _UNSEEN_READ_LIMIT and not identify.is_table(file):
             raise identify.not_a_table(file)
         table.check_size(file.size, table.MAX_INDEX_SIZE)
@@ -207,7 +207,7 @@ class BundleCheckpoint(OpenCheckpoint):
         """Returns the bytes of the index that was opened, or raises `ReplacedError`."""
         if self._content is not None:
             return self._content
-        with paths.open_file(self.url) as file:
+        with probing.open_file(self.url) as file:
             content = file.read(0, file.size, bulk=True)
             if stamp_of(file, content) != self._stamp:
                 raise replaced(self._prefix)

@@ -7,7 +7,7 @@ from typing import Any
 import zstandard
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths, step_folders
+from tffs.checkpoint.formats import probing, step_folders
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree
 from tffs.checkpoint.formats.orbax.chunks import Decoder
@@ -81,7 +81,7 @@ class OrbaxCheckpoint(NestedCheckpoint):
             return root.read()
         handlers = step.get("item_handlers")
         if not isinstance(handlers, dict):
-            handlers = {name: "" for name, is_dir in paths.children(self.url).items() if is_dir}
+            handlers = {name: "" for name, is_dir in probing.children(self.url).items() if is_dir}
         if len(handlers) > MAX_ITEMS:
             raise errors.ResourceExhaustedError(f"it exceeds the limit of {MAX_ITEMS:,} items")
         items = {}

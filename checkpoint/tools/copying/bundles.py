@@ -3,7 +3,7 @@
 from functools import partial
 
 from tffs import errors
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.bundle.new_index import renumbered
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.progress import Meter
@@ -47,7 +47,7 @@ def _shards_to_copy(source: str, store: BundleCheckpoint) -> list[int]:
     if count > MAX_SHARDS or any(shard >= count for shard in used):
         return used
     unused = set(range(count)).difference(used)
-    is_complete = all(paths.is_file(paths.data_url(source, shard, count)) for shard in unused)
+    is_complete = all(probing.is_file(paths.data_url(source, shard, count)) for shard in unused)
     return list(range(count)) if is_complete else used
 
 

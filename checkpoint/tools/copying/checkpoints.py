@@ -1,7 +1,7 @@
 """Copying a whole checkpoint or SavedModel byte for byte, with the files that belong to it."""
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths, registry
+from tffs.checkpoint.formats import paths, probing, registry
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.listing import Source, without_shard_suffix
 from tffs.checkpoint.formats.paths import SAVED_MODEL_PREFIX
@@ -70,7 +70,7 @@ def copy(
         return saving.summarize(target, infos, notes, [reader])
 
 
-@paths.reusing_found_files()
+@probing.reusing_found_files()
 def _find(url: str) -> tuple[Source, BundleCheckpoint | None]:
     """A bundle is opened at once, so that its index is fetched only once."""
     found = sources.resolve(url)
@@ -84,10 +84,10 @@ def _look_at(url: str) -> tuple[bool, dict[str, bool] | None]:
     if url.endswith("/") or name in (".", ".."):
         return True, None
     if fs.supports("open_file") and fs.supports("get_children") and not paths.is_bucket(url):
-        children = paths.children(directory, name)  # On a store, this answers every question.
+        children = probing.children(directory, name)  # On a store, this answers every question.
         is_folder = children.get(name, False) and children.get(name + paths.INDEX_SUFFIX, True)
         return is_folder, children
-    statistics = None if paths.is_file(url + paths.INDEX_SUFFIX) else paths.stat(url)
+    statistics = None if probing.is_file(url + paths.INDEX_SUFFIX) else probing.stat(url)
     return statistics is not None and statistics.is_directory, None
 
 
@@ -109,10 +109,10 @@ def _optional_stamp(url: str) -> Stamp | None:
     """Without the right to list, a store answers "denied" for a file that is merely missing."""
     fs = filesystem_for(url)
     try:
-        with paths.reusing_found_files():
-            if not paths.is_file(url):
+        with probing.reusing_found_files():
+            if not probing.is_file(url):
                 return None
-            with paths.open_file(url) as file:
+            with probing.open_file(url) as file:
                 return stamp_of(file)
     except errors.NotFoundError:
         return None

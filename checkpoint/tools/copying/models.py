@@ -3,7 +3,7 @@
 import contextlib
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.paths import SAVED_MODEL_FILES, SAVED_MODEL_PREFIX
@@ -22,13 +22,13 @@ def saved_model_at(url: str) -> str | None:
     directory, name = uri.split(url)
     model = (directory or ".") if name in SAVED_MODEL_FILES else url
     with contextlib.suppress(errors.PermissionDeniedError):
-        if any(paths.is_file(uri.join(model, file)) for file in SAVED_MODEL_FILES):
+        if any(probing.is_file(uri.join(model, file)) for file in SAVED_MODEL_FILES):
             return model
     return None
 
 
 def has_variables(model: str) -> bool:
-    return bool(paths.children(uri.join(model, paths.VARIABLES)))
+    return bool(probing.children(uri.join(model, paths.VARIABLES)))
 
 
 def copy_saved_model(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths, registry
+from tffs.checkpoint.formats import listing, paths, probing, registry
 from tffs.checkpoint.formats.arrival import Stage, role_of
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.training import folder as folders
@@ -179,7 +179,7 @@ def in_parallel(work: Callable[[File], None], files: Sequence[File]) -> None:
 
 
 def _is_folder(url: str) -> bool:
-    return (found := paths.stat(url)) is not None and found.is_directory
+    return (found := probing.stat(url)) is not None and found.is_directory
 
 
 def _is_within(url: str, folder: str) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import listing, paths, registry
+from tffs.checkpoint.formats import listing, paths, probing, registry
 from tffs.checkpoint.formats.arrival import Stage, role_of
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.listing import Source
@@ -56,7 +56,7 @@ def _compare(files: list[File], target_folders: Iterable[str], roots: list[str])
     """Finds what is at each target. A folder takes one listing, not a request for each file."""
     wanted_folders, present = set(target_folders), dict[str, FileStatistics]()
     for root in roots:
-        if found := paths.stat(root):
+        if found := probing.stat(root):
             present[root] = found
             if found.is_directory and root in wanted_folders:
                 entries = filesystem_for(root).stat_entries(root, recursive=True)
@@ -137,7 +137,7 @@ def _check_neighbour(source: str, target: str, base: Stamp | None) -> None:
         cause = "it would be loaded instead of the sharded model that is copied beside it"
     else:
         return
-    if paths.is_file(theirs) and not paths.is_file(ours):
+    if probing.is_file(theirs) and not probing.is_file(ours):
         raise errors.AlreadyExistsError(f"{cause}; copy to a new folder, or delete it", theirs)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.arrival import Stage, role_of
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.formats.progress import Progress
@@ -144,7 +144,7 @@ def _publish(file: File, copier: Copier) -> bool:
         else:
             copier.publish(file.source, file.target, file.base)
     except (errors.NotFoundError, errors.ReplacedError):
-        if paths.stat(file.source):
+        if probing.stat(file.source):
             raise
         return False
     return True

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from tffs import checkpoint, errors
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.reading import sources
 
 
@@ -303,8 +303,8 @@ def test_a_folder_that_never_moved_is_not_mistaken_for_a_copy_inside_it(tmp_path
 
 def test_a_long_entry_takes_few_looks(tmp_path, monkeypatch):
     write_state(tmp_path, "a/" * 5000 + "m")
-    looks, stat = [], paths.stat
-    monkeypatch.setattr(paths, "stat", lambda url: looks.append(url) or stat(url))
+    looks, stat = [], probing.stat
+    monkeypatch.setattr(probing, "stat", lambda url: looks.append(url) or stat(url))
     with pytest.raises(errors.NotFoundError) as caught:
         checkpoint.load(tmp_path)
     assert len(looks) < 100

@@ -8,7 +8,7 @@ import pytest
 from tests.faults.scenarios import read_version, tensors
 from tffs import checkpoint, errors
 from tffs.checkpoint import Retention, delete_checkpoint, list_checkpoints, prune
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.training.history import add_to_state
 
 
@@ -23,11 +23,11 @@ def save_v1(tf, prefix, steps, sharded=False, **options):
 def test_deletes_exactly_one_checkpoint(root):
     for name in ("m", "m-1", "m-10", "m-1.ema"):
         add_to_state(checkpoint.save(f"{root}/{name}", tensors(1), max_shard_size=60_000))
-    before = paths.children(root).keys()
+    before = probing.children(root).keys()
     planned = delete_checkpoint(f"{root}/m-1", dry_run=True)
-    assert paths.children(root).keys() == before
+    assert probing.children(root).keys() == before
     assert delete_checkpoint(f"{root}/m-1") == planned
-    assert {f"{root}/{name}" for name in before - paths.children(root).keys()} == set(planned)
+    assert {f"{root}/{name}" for name in before - probing.children(root).keys()} == set(planned)
     assert [read_version(saved.prefix) for saved in list_checkpoints(root)] == [1, 1, 1]
     delete_checkpoint(f"{root}/m-1.ema")
     assert checkpoint.latest_checkpoint(root) == f"{root}/m-10"

@@ -12,7 +12,7 @@ from tests.faults.scenarios import read_version, tensors, version_of
 from tests.support.servers.proxy import error_reply
 from tffs import checkpoint, errors
 from tffs.checkpoint import CheckpointManager
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.training.catalog import MANAGER_KEY
 
 DAY = 24 * 3600
@@ -45,7 +45,7 @@ def test_resumes_and_prunes_after_a_restart(root):
     assert (restored.step, version_of(restored), manager.steps) == (10, 10, [9, 10])
     assert restored.prefix == manager.latest_checkpoint == checkpoint.latest_checkpoint(directory)
     assert version_of(manager.restore(9)) == 9
-    assert len(paths.children(directory)) == 5
+    assert len(probing.children(directory)) == 5
     with pytest.raises(errors.NotFoundError, match="no checkpoint of step 8"):
         manager.restore(8)
 
@@ -61,7 +61,7 @@ def test_other_back_ends(request, fixture):
         with pytest.raises(errors.ConflictError):
             slower.commit()
     assert (version_of(manager.restore()), listed(directory)) == (3, ["ckpt-2", "ckpt-3"])
-    assert len(paths.children(directory)) == 5
+    assert len(probing.children(directory)) == 5
 
 
 def test_by_default_nothing_is_pruned(ram_url):

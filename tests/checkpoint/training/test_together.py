@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tffs import checkpoint, errors
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.training import history
 from tffs.checkpoint.writing import mailboxes, meetings, shares
 
@@ -181,7 +181,7 @@ def test_one_ranks_failure_reaches_all_and_leaves_nothing(
 ):
     ranks, root = cluster(), str(tmp_path)
     ranks.save(1)
-    before, write = paths.children(root), shares.write_share
+    before, write = probing.children(root), shares.write_share
 
     def write_or_fail(sharded, rank, *rest):
         if rank == culprit and fault == "disk":
@@ -203,7 +203,7 @@ def test_one_ranks_failure_reaches_all_and_leaves_nothing(
     kind = errors.ResourceExhaustedError if fault == "disk" else errors.InvalidArgumentError
     assert_all_failed(results, kind, "the same calls" if "other" in fault else "")
     assert "other" in fault or f"on rank {culprit}" in str(results[1])
-    assert paths.children(root) == before
+    assert probing.children(root) == before
     ranks.save(2)
     assert all(key.startswith(INTRODUCTIONS) for key in ranks.store)
 

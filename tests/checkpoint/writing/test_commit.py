@@ -12,7 +12,7 @@ from tests.faults.injection import Watched
 from tests.faults.scenarios import read_version, tensors, unreferenced_files
 from tffs import checkpoint, errors
 from tffs.checkpoint import delete_checkpoint
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 
 
 def test_the_slower_of_two_writers_gets_a_conflict(root):
@@ -80,7 +80,7 @@ def test_a_deletion_during_an_overwrite_leaves_no_index_without_data(s3_url):
     checkpoint.save(f"{s3_url}/model", tensors(1))
     with Watched("s3", around) as watched, pytest.raises(errors.ConflictError):
         checkpoint.save(watched.url(f"{s3_url}/model"), tensors(2))
-    assert not paths.children(s3_url)
+    assert not probing.children(s3_url)
 
 
 def test_a_save_to_a_store_clears_leftovers_and_misses_no_earlier_shard(s3_server, s3_url):
@@ -179,4 +179,4 @@ def test_without_an_atomic_replace_only_new_prefixes_are_taken(tmp_path):
         assert read_version(manager.latest_checkpoint) == 1
         (tmp_path / "ckpt-2.index").write_bytes(b"cut short by a crash")
         assert read_version(manager.save(2, tensors(2))) == 2
-        assert len(paths.children(directory)) == 3
+        assert len(probing.children(directory)) == 3

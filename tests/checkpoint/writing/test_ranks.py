@@ -8,7 +8,7 @@ import pytest
 from tests.faults import processes
 from tests.faults.scenarios import on_local_disk, read_version, tensors, unreferenced_files
 from tffs import checkpoint, errors, gfile
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.objects.tree import flatten_tree
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.writing.ranks import ShardedSave
@@ -51,7 +51,7 @@ def test_processes_make_one_ordinary_checkpoint_though_one_dies(tf, root):
     with on_local_disk(root) as local:
         np.testing.assert_array_equal(tf.train.load_variable(f"{local}/m", "w"), WEIGHTS)
     if "://" not in root:
-        assert "m.data-00002-of-00003" in paths.children(root)
+        assert "m.data-00002-of-00003" in probing.children(root)
 
 
 def test_the_commit_moves_no_data_and_other_ranks_fetch_only_their_part(s3_url, s3_proxy):
@@ -105,7 +105,7 @@ def test_a_repeated_commit_or_a_late_abort_destroys_nothing(root):
 def test_abort_and_conflict_leave_no_files(root):
     saves = [ShardedSave(f"{root}/m", 1) for _ in range(2)]
     saves[0].abort([write_rows(saves[0], 0)])
-    assert not paths.children(root)
+    assert not probing.children(root)
     checkpoint.save(f"{root}/m", tensors(1))
     with pytest.raises(errors.ConflictError):
         saves[1].commit([write_rows(saves[1], 0)])
@@ -129,7 +129,7 @@ def test_receipts_must_cover_each_tensor_exactly(ram_url, second, message):
     first = write_rows(save, 0)
     with pytest.raises(errors.InvalidArgumentError, match=message):
         save.commit([first, second(save)])
-    assert not paths.is_file(f"{ram_url}/m.index")
+    assert not probing.is_file(f"{ram_url}/m.index")
     save.commit([first, write_rows(save, 1)])
     np.testing.assert_array_equal(checkpoint.load(save.prefix)["w"], WEIGHTS)
 

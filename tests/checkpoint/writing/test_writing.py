@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.oracle import assert_all_same, assert_same, random_array, tf_read_all
 from tffs import checkpoint, errors
-from tffs.checkpoint.formats import paths
+from tffs.checkpoint.formats import probing
 from tffs.checkpoint.tensors import dtypes
 
 
@@ -60,7 +60,7 @@ def test_an_unsupported_value_loses_nothing(prefix, value):
     with pytest.raises(errors.InvalidArgumentError, match="run/m: tensor 'bad'"):
         checkpoint.save(prefix, {"w": np.ones(100_000), "bad": value})
     assert checkpoint.load(prefix) == {"w": 1}
-    assert len(paths.children(prefix.removesuffix("/m"))) == 2
+    assert len(probing.children(prefix.removesuffix("/m"))) == 2
 
 
 @pytest.mark.parametrize("name", ["", "\0w", 5, b"w", "\udcff", "taken"])
@@ -106,7 +106,7 @@ def test_max_shard_size(prefix, streaming):
         checkpoint.save(prefix, tensors, max_shard_size=100_000)
     assert_all_same(checkpoint.load(prefix), tensors)
     shards = checkpoint.load_checkpoint(prefix).files()[:-1]
-    assert max(paths.stat(url).length for url in shards) <= 100_000
+    assert max(probing.stat(url).length for url in shards) <= 100_000
     if not (streaming and prefix.startswith("s3")):
         assert shards == [f"{prefix}.data-{n:05}-of-{len(shards):05}" for n in range(len(shards))]
 
