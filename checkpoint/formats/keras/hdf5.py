@@ -5,9 +5,7 @@ No link is followed out of the file, and no dataset is read that needs another f
 """
 
 import contextlib
-import io
 import math
-import re
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,6 +17,7 @@ from h5py import h5, h5a, h5d, h5g, h5l, h5o, h5t, h5z
 
 from tffs import errors
 from tffs.checkpoint.formats.flat import unreadable
+from tffs.checkpoint.formats.keras.stream import Stream
 from tffs.checkpoint.formats.nested import (
     MAX_ENTRIES,
     Stored,
@@ -51,10 +50,7 @@ MALFORMED = (
 """What h5py raises for a damaged file."""
 
 _BUILT_IN_FILTERS = {h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32, h5z.FILTER_LZF}
-_HEAP_MAGIC = b"GCOL\1"
-_HEAP_HEADER = struct.Struct("<H6xQ")
-_FILTERED_INDEX = re.compile(rb"FRHP\0..(?!\0\0)..", re.DOTALL)
-"""The header of a heap of links or attributes with filters, for which HDF5 may load a plugin."""
+_CHUNK_COST = 8 << 10  # About what HDF5 allocates for each chunk of a read, written or not.
 _VERSION_ATTRIBUTES = "keras_version", "backend"
 
 
@@ -78,7 +74,7 @@ class Contents(NamedTuple):
 
 
 def read_contents(place: Place) -> Contents:
-    with _opened(place) as file:
+    with _opened(place, reads_attributes=True) as file:
         walker = _Walker(place)
         walker.visit(file.id, (), 0)
         for name in _VERSION_ATTRIBUTES:
@@ -87,65 +83,18 @@ def read_contents(place: Place) -> Contents:
         return walker.contents
 
 
-class _Stream(io.RawIOBase):
-    """A file as h5py reads it. `failure` is the storage's error, which h5py may hide."""
-
-    def __init__(self, place: Place) -> None:
-        self._read = place.reader()
-        self._size = place.size
-        self._position = 0
-        self.failure: errors.TffsError | None = None
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), self._size - self._position)
-        if size <= 0:
-            raise ValueError("it is cut short")
-        try:
-            data = self._read(self._position, size)
-            if data[: len(_HEAP_MAGIC)] == _HEAP_MAGIC:
-                self._check_heap()
-            if _FILTERED_INDEX.match(data):
-                raise errors.UnimplementedError(
-                    "tffs does not read a group whose index is filtered"
-                )
-        except errors.TffsError as error:
-            self.failure = error
-            raise
-        memoryview(buffer).cast("B")[:size] = data
-        self._position += size
-        return size
-
-    def _check_heap(self) -> None:
-        """Refuses a heap of strings with an entry that HDF5 would never get past.
-
-        A heap's header, and each entry's, is 16 bytes that end in a size. Entry 0 is free space.
-        """
-        size = _HEAP_HEADER.unpack(self._read(self._position, _HEAP_HEADER.size))[1]
-        heap, at = self._read(self._position, size), _HEAP_HEADER.size
-        while at + _HEAP_HEADER.size <= size:
-            number, length = _HEAP_HEADER.unpack_from(heap, at)
-            step = _HEAP_HEADER.size + length + -length % 8 if number else length
-            if not 0 < step <= size - at:
-                raise damaged("its heap of strings is malformed")
-            at += step
-
-
 @contextlib.contextmanager
-def _opened(place: Place) -> Iterator[Any]:
-    stream = _Stream(place)
+def _opened(place: Place, reads_attributes: bool = False) -> Iterator[Any]:
+    stream = Stream(place.reader(), place.size, reads_attributes)
     try:
         with h5py.File(stream, "r") as file:
             yield file
     finally:
-        if stream.failure:
-            raise stream.failure
+        # Its traceback holds h5py's objects, which hold the stream from C. Python could not
+        # collect that cycle, and HDF5 would crash on it as the process exits.
+        failure, stream.failure = stream.failure, None
+        if failure:
+            raise failure
 
 
 class _Walker:
@@ -202,18 +151,24 @@ class _Walker:
         if dtype is dtypes.STRING and stored_type.is_variable_str() and size:
             if offset is None:  # Their sizes are known only once they are in memory.
                 return _refused("chunked strings", shape)
+            if stored_type.get_super().get_size() != 1:
+                raise ValueError("a string's characters are not bytes")
             size = self._text_size(offset, math.prod(shape))
         elif offset is None:
-            self._check_expansion(dataset, size)
+            self._check_expansion(dataset, shape, size)
         elif self._place.locate and (is_raw or not dtype.is_readable):
             location = self._place.locate(offset, size)._replace(is_swapped=is_swapped)
         return Stored(dtype, shape, [(boxes.whole(shape), location)], stored_size=size)
 
-    def _check_expansion(self, dataset: Any, size: int) -> None:
+    def _check_expansion(self, dataset: Any, shape: Shape, size: int) -> None:
         """Refuses compressed or unwritten datasets, or chunks, far larger than the file."""
         settings = dataset.get_create_plist()
         if settings.get_layout() == h5d.CHUNKED:
-            size = max(size, math.prod(settings.get_chunk()) * dataset.get_type().get_size())
+            chunk = settings.get_chunk()
+            if len(chunk) != len(shape) or not all(chunk):  # HDF5 would read it for ever.
+                raise ValueError("a dataset's chunks do not fit its shape")
+            count = math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True))
+            size = max(size, math.prod(chunk) * dataset.get_type().get_size(), count * _CHUNK_COST)
         self._expanded_size += size
         if self._expanded_size > FREE_SIZE + MAX_DEFLATE_RATIO * self._place.size:
             raise errors.ResourceExhaustedError(
@@ -268,6 +223,7 @@ def _element_type(stored_type: Any) -> tuple[DType, bool, bool]:
 
 
 def _text_attribute(owner: Any, name: str) -> str | None:
+    """`name` is one of `stream.TEXT_ATTRIBUTES`."""
     if not h5a.exists(owner, name.encode()):
         return None
     attribute = h5a.open(owner, name.encode())

@@ -26,6 +26,7 @@ _NUMBER = re.compile(r"_[0-9]+\Z")
 _WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])")
 _ATTENTION = {f"{part}_dense": part for part in ("query", "key", "value")}
 _ATTENTION["output_dense"] = "attention_output"
+_AVERAGE = "_average"
 _WRAPPED = "cell", "layer", "forward_layer", "backward_layer"
 
 # For each class, the names of its weights, in each arrangement that is unambiguous.
@@ -52,6 +53,7 @@ def readable_names(contents: Contents) -> dict[Path, str]:
             by_owner[path[:-2]][path[-1]] = stored
         else:
             names[path] = _legacy_name(path, contents.layers)
+    names |= _moving_averages(names, contents.layers)
     own_names = {_normal(path): name for path, name in contents.own_names.items()}
     scopes = {_normal(owner): weights for owner, weights in by_owner.items()}
     found = {path for path in scopes if _is_optimizer(path, own_names.get(path, ""), scopes[path])}
@@ -124,8 +126,31 @@ def _labels(
     return {}
 
 
+def _moving_averages(names: Mapping[Path, str], layers: set[Path]) -> dict[Path, str]:
+    """Names a legacy file's averages as TensorFlow would, after their weights, if all are certain.
+
+    Keras 3 calls each by its weight's path, with underscores for slashes, and `_average`.
+    """
+    weights, averages = defaultdict[str, list[str]](list), {}
+    for path, name in names.items():
+        if path[0] != optimizers.KERAS_FILE_SCOPE:
+            weights["_".join(path[_layer_depth(path, layers) :])].append(name)
+        elif path[-1].endswith(_AVERAGE):
+            averages[path] = weights[path[-1].removesuffix(_AVERAGE)]
+    is_certain = all(len(candidates) == 1 for candidates in averages.values())
+    if not is_certain or len(set(names.values())) < len(names):
+        return {}
+    scope = optimizers.KERAS_FILE_SCOPE
+    return {path: f"{scope}/{name}/ExponentialMovingAverage" for path, [name] in averages.items()}
+
+
+def _layer_depth(path: Path, layers: set[Path]) -> int:
+    """Returns how many of a legacy dataset's components name its layer; 0 if it has none."""
+    return next((depth for depth in range(1, len(path)) if path[:depth] in layers), 0)
+
+
 def _legacy_name(path: Path, layers: set[Path]) -> str:
-    depth = next((depth for depth in range(1, len(path)) if path[:depth] in layers), 0)
+    depth = _layer_depth(path, layers)
     if not depth:
         return "/".join(path)
     layer = "/".join(path[path[0] == "model_weights" and depth > 1 : depth])

@@ -2,6 +2,9 @@
 
 import json
 import os
+import struct
+import subprocess
+import sys
 import zipfile
 
 import h5py
@@ -141,6 +144,52 @@ def test_named_layers_pair_up_by_name_in_any_order(keras, tmp_path):
     assert checkpoint.diff(*paths).differences == []
 
 
+@pytest.fixture
+def averaged(keras):
+    """A model in the middle of training, with a frozen layer, and names that end alike."""
+    layers = [keras.layers.Dense(3, name=name) for name in ("fixed", "dense", "my_dense")]
+    layers[0].trainable = False
+    inner = keras.Sequential(layers[1:], name="inner")
+    model = keras.Sequential(
+        [keras.Input((3,)), layers[0], keras.layers.BatchNormalization(), inner]
+    )
+    model.compile(
+        keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5), "mse", run_eagerly=True
+    )
+    for seed in range(3):
+        model.train_on_batch(noise(8, 3, seed=seed), noise(8, 3))
+    return model
+
+
+def test_a_legacy_files_moving_averages_are_those_that_keras_swaps_in(averaged, tmp_path):
+    path, before = save(averaged, tmp_path, "m.h5"), averaged.get_weights()
+    checkpoint.edit(path, out := tmp_path / "out", use_moving_averages=True, strip_optimizer=True)
+    averaged.optimizer.finalize_variable_values(averaged.trainable_variables)
+    assert (
+        sum(not np.array_equal(*pair) for pair in zip(before, averaged.weights, strict=True)) == 6
+    )
+    expected = checkpoint.load(save(averaged, tmp_path / "final", "m.h5"))
+    expected = {name: a for name, a in expected.items() if not name.startswith("optimizer_w")}
+    assert_identical(checkpoint.load(out), expected)
+
+
+def test_moving_averages_that_only_a_position_pairs_are_refused(averaged, tmp_path):
+    for way in "m.keras", "m.weights.h5":
+        with pytest.raises(errors.InvalidArgumentError, match="finalize_variable"):
+            checkpoint.edit(save(averaged, tmp_path, way), tmp_path / "o", use_moving_averages=True)
+
+
+def test_no_moving_average_is_paired_if_one_could_be_of_two_weights(tmp_path):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        for layer, weight in ("a", "a/b/kernel"), ("a_b", "a_b/kernel"), ("c", "c/kernel"):
+            file[f"model_weights/{layer}/{weight}"] = noise(2)
+            file[f"model_weights/{layer}"].attrs["weight_names"] = [weight]
+        for average in "a_b_kernel_average", "c_kernel_average":
+            file[f"optimizer_weights/SGD/{average}"] = noise(2)
+    with pytest.raises(errors.InvalidArgumentError, match="finalize_variable"):
+        checkpoint.edit(path, tmp_path / "out", use_moving_averages=True)
+
+
 def test_a_subclassed_model_with_its_own_optimizers(keras, tmp_path):
     model = keras.Model()
     model.critic, model.count = keras.layers.Dense(2), model.add_weight((), "zeros", "int32")
@@ -259,6 +308,77 @@ def test_a_heap_that_would_make_hdf5_loop_is_damage(tmp_path):
     (tmp_path / "m.h5").write_bytes(content)
     with pytest.raises(errors.DataLossError, match="heap"):
         checkpoint.load(tmp_path / "m.h5")
+
+
+def loop_in_a_groups_tree(content):
+    at = content.index(b"TREE\0")
+    content[at + 5] = 1
+    struct.pack_into("<Q", content, at + 32, at)
+
+
+def loop_in_a_tree_of_chunks(content):
+    at = content.index(b"TREE\1")
+    content[at + 5] = 1
+    struct.pack_into("<Q", content, at + 56, at)
+
+
+def loop_in_a_heap_of_names(content):
+    free, address = struct.unpack_from("<QQ", content, content.index(b"HEAP") + 16)
+    struct.pack_into("<Q", content, address + free, free)
+
+
+def chunks_of_another_rank(content):
+    content[content.index(struct.pack("<3I", 3, 7, 4)) - 9] = 2
+
+
+def tiny_chunks_of_a_huge_shape(content):
+    shape = struct.pack("<QQ", 5, 9)
+    content[:] = content.replace(shape, struct.pack("<QQ", 5, 3_000_000))
+
+
+def attribute_of_four_gigabytes(content):
+    content[content.index(b"backend") + 43] = 0xFF
+
+
+@pytest.mark.timeout(20, method="thread")
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (loop_in_a_groups_tree, "do not form a tree"),
+        (loop_in_a_tree_of_chunks, "do not form a tree"),
+        (loop_in_a_heap_of_names, "heap of names"),
+        (chunks_of_another_rank, "do not fit its shape"),
+        (tiny_chunks_of_a_huge_shape, "limit of 1032"),
+        (attribute_of_four_gigabytes, "longer than the file"),
+    ],
+)
+def test_damage_that_hdf5_cannot_survive_is_refused_first(tmp_path, damage, cause):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        file.create_dataset("w", data=np.ones((5, 9), "f4"), chunks=(3, 7))
+        file.attrs["backend"] = "jax"
+    damage(content := bytearray(path.read_bytes()))
+    path.write_bytes(content)
+    with pytest.raises(errors.TffsError, match=cause):
+        checkpoint.load(path)
+
+
+def test_a_process_exits_cleanly_after_a_read_fails_while_hdf5_opens_a_file(tmp_path):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        file.attrs["backend"] = "jax"
+    attribute_of_four_gigabytes(content := bytearray(path.read_bytes()))
+    path.write_bytes(content)
+    program = f"from tffs import checkpoint; checkpoint.load({str(path)!r})"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 1 and "longer than the file" in ended.stderr
+
+
+def test_trees_of_several_levels_are_sound(tmp_path):
+    tensors = {f"w{n}": noise(1, seed=n) for n in range(600)}
+    with h5py.File(path := write_hdf5(tmp_path / "m.h5", tensors), "a") as file:
+        for shape in (900,), (9, 10, 11):
+            tensors[name := str(shape)] = noise(*shape)
+            file.create_dataset(name, data=tensors[name], chunks=(2,) * len(shape))
+    assert_identical(checkpoint.load(path), tensors)
 
 
 def test_an_archive_is_verified_in_one_pass(tmp_path, reads):
