@@ -2,7 +2,9 @@
 
 A tar archive's members are read where they lie. A gzip stream is inflated once, into a temporary
 file. A zip member is verified whole before any of it is given out: in place if it is stored on a
-local disk, and otherwise on its way into a temporary file.
+local disk, and otherwise on its way into a temporary file. Two kinds of read go straight to a large
+stored member: those that only list a checkpoint, and those of a bundle's data file, whose every
+tensor has a checksum of its own.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, paths, registry, zips
+from tffs.checkpoint.formats import enclosure, identify, paths, registry, zips
 from tffs.checkpoint.formats.window import Window
 from tffs.ops import Bytes, FileStatistics, Plugin
 from tffs.registry import filesystem_for, mount
@@ -35,6 +37,7 @@ MAX_NAME_SIZE = 4096
 
 _STEP = 32 << 20
 _MAX_LINKS = 8
+_SMALL_SIZE = 256 << 10  # Verifying such a member costs about as much as one request.
 _MALFORMED = (
     *(*zips.MALFORMED, tarfile.TarError, gzip.BadGzipFile, zlib.error),
     *(EOFError, IndexError, RecursionError),
@@ -69,7 +72,7 @@ def open_archive(url: str, format: registry.Format) -> tuple[str, Filesystem]:
     key = url, files.get(url).statistics
     if (fs := _open.get(key)) is None:
         archive = _Archive(root, files, url, format)
-        capabilities = asdict(outer.capabilities) if format is registry.TAR else {}
+        capabilities = {} if format is registry.GZIP else asdict(outer.capabilities)
         plugin = Plugin.from_classes(_ArchiveFilesystem, _OpenMember, **capabilities)
         fs = _open[key] = Filesystem(format.name, plugin, {"archive": archive})
     mount(root, fs)
@@ -86,6 +89,7 @@ class _Archive:
         self._is_remote = filesystem_for(url).capabilities.remote
         self._tree: _Folder = {}
         self._count = 0
+        self._zip_members: dict[str, zips.Member] = {}
         self._zip_places: dict[str, _Place] = {}
         self._locks: dict[tuple[int, str], threading.Lock] = {}
         with self._parsing(format):
@@ -137,19 +141,30 @@ class _Archive:
         for name, entry in directory.entries.items():
             self._count_member(name)
             if not name.endswith("/"):
-                self._add(name, _Member(entry.file_size, partial(self._zip_place, directory, name)))
+                self._add(name, _Member(entry.size, partial(self._zip_place, directory, name)))
 
     def _zip_place(self, directory: zips.Directory, name: str) -> _Place:
-        if name not in self._zip_places:
-            # The process is part of the key, since a fork may have copied a lock that was held.
-            with self._locks.setdefault((os.getpid(), name), threading.Lock()):
-                if name not in self._zip_places:
-                    with self._parsing(registry.ZIP):
-                        self._zip_places[name] = self._verified(directory, name)
-        return self._zip_places[name]
+        if name in self._zip_places:
+            return self._zip_places[name]
+        if name not in self._zip_members:
+            with self._parsing(registry.ZIP):
+                [self._zip_members[name]] = directory.members({name})
+        member = self._zip_members[name]
+        is_large = not member.is_compressed and member.size > _SMALL_SIZE
+        if is_large and paths.DATA_SUFFIX.search(name):
+            return _Place(self._file, member.offset)
+        if is_large and enclosure.postpone(name, partial(self._verified_once, member)):
+            return _Place(self._file, member.offset)
+        return self._verified_once(member)
 
-    def _verified(self, directory: zips.Directory, name: str) -> _Place:
-        [member] = directory.members({name})
+    def _verified_once(self, member: zips.Member) -> _Place:
+        # The process is part of the key, since a fork may have copied a lock that was held.
+        with self._locks.setdefault((os.getpid(), member.name), threading.Lock()):
+            if member.name not in self._zip_places:
+                self._zip_places[member.name] = self._verified(member)
+        return self._zip_places[member.name]
+
+    def _verified(self, member: zips.Member) -> _Place:
         read = member.reader(self._file)
         parts = member.parts(read, _STEP) if self._is_remote else member.parts(read)
         try:
@@ -158,7 +173,7 @@ class _Archive:
             for _ in parts:
                 pass
         except errors.DataLossError as error:
-            raise error.at(uri.join(self.root, name))
+            raise error.at(uri.join(self.root, member.name))
         return _Place(self._file, member.offset)
 
     def _add_tar(self, file: RandomAccessFile) -> None:

@@ -1,8 +1,10 @@
 """One checksum over many tensors, as an archive has for a member that is itself a checkpoint."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 from tffs.checkpoint.formats.crc import Algorithm
@@ -16,6 +18,30 @@ from tffs.vfs.open_files import OpenFiles
 
 _Segment = tuple[int, int, memoryview | None]
 """An offset in the file, a size, and those bytes if they are in memory already."""
+
+_Checks = dict[str, Callable[[], object]]
+_postponed: ContextVar[_Checks | None] = ContextVar("postponed", default=None)
+
+
+@contextlib.contextmanager
+def postponing() -> Iterator[_Checks]:
+    """Lets a checkpoint be listed without reading all of the archive members that hold it.
+
+    Gives the checks that were put off, by member. Run them before any tensor is returned.
+    """
+    checks: _Checks = {}
+    earlier = _postponed.set(checks)
+    try:
+        yield checks
+    finally:
+        _postponed.reset(earlier)
+
+
+def postpone(member: str, check: Callable[[], object]) -> bool:
+    """Returns whether `postponing` took over the check."""
+    if (checks := _postponed.get()) is not None:
+        checks[member] = check
+    return checks is not None
 
 
 class Enclosure:

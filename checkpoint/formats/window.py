@@ -88,11 +88,8 @@ class Window(io.RawIOBase):
         return len(part)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
-        if position < 0:
-            raise OSError("a position before the start")  # `zipfile` expects this of a short file.
-        self._position = position
-        return position
+        self._position = offset + (0, self._position, self.size)[whence]
+        return self._position
 
     def readable(self) -> bool:
         return True

@@ -2,10 +2,9 @@
 
 import struct
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,24 +15,23 @@ from tffs.checkpoint.formats.fetching import gather_from
 from tffs.checkpoint.formats.store import NO_CHECKSUM, ReadRange, read_range
 from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.formats.window import Window
+from tffs.checkpoint.formats.zip_entries import MAX_END_SIZE, Entry, read_entries
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
 
-MAX_END_SIZE = 22 + 0xFFFF
-"""The record that ends an archive, with the longest comment."""
 MAX_DEFLATE_RATIO = 1032
 """The most that deflate can achieve. Methods that expand further are not read."""
-MALFORMED = zipfile.BadZipFile, struct.error, ValueError, NotImplementedError, OverflowError
+MALFORMED = struct.error, ValueError, OverflowError
 """What `Directory` raises for a file that is not a sound archive."""
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Ends in the sizes of the name and the extras after it.
-_END_RECORD = struct.Struct("<10xH")  # Ends in the number of members.
 _MAX_IN_MEMORY = 4 << 20
 _KEPT_MEMBERS = 2  # A streaming tool starts on one tensor before it has finished another.
 _PEEK_SIZE = 512
 _STEP = 4 << 20
-_ENCRYPTED, _UTF8_NAME = 1, 0x800
+_ENCRYPTED = 1  # A flag.
+_STORED, _DEFLATED = 0, 8
 
 
 class Member(NamedTuple):
@@ -116,18 +114,8 @@ class Directory:
     def __init__(self, window: Window, tail_size: int = MAX_END_SIZE) -> None:
         self._window = window
         self.file = window.file
-        tail = window.keep(max(0, window.size - tail_size), tail_size)
-        stream: Any = window
-        with zipfile.ZipFile(stream) as archive:
-            entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
-        # A damaged length makes `zipfile` take later entries for a comment, and list fewer.
-        (count,) = _END_RECORD.unpack_from(tail, tail.rindex(b"PK\5\6"))
-        if count not in (0xFFFF, len(entries) & 0xFFFF):
-            raise ValueError(f"it should have {count} members, but lists {len(entries)}")
-        # In a cut archive, `zipfile` may find the end of another that is a member of it.
-        if entries and (entries[0].header_offset or entries[-1].header_offset >= window.size):
-            raise ValueError("its list of members does not fit it")
-        self.entries = {entry.filename: entry for entry in entries}
+        entries = read_entries(window, tail_size)
+        self.entries = {entry.name: entry for entry in entries}
         """By name, in the order of the file."""
         if len(self.entries) < len(entries):
             raise ValueError("its members overlap, or share a name")
@@ -151,11 +139,11 @@ class Directory:
         return members
 
 
-def _peek_size(entry: zipfile.ZipInfo) -> int:
-    return _PEEK_SIZE + len(entry.orig_filename.encode())
+def _peek_size(entry: Entry) -> int:
+    return _PEEK_SIZE + len(entry.stored_name)
 
 
-def _read_headers(file: RandomAccessFile, entries: list[zipfile.ZipInfo]) -> list[bytes]:
+def _read_headers(file: RandomAccessFile, entries: list[Entry]) -> list[bytes]:
     """Returns each member's own header, with the bytes that follow it."""
     fs = filesystem_for(file.url)
     starts = np.array([entry.header_offset for entry in entries], np.int64)
@@ -175,24 +163,22 @@ def _read_headers(file: RandomAccessFile, entries: list[zipfile.ZipInfo]) -> lis
     return headers
 
 
-def _member(entry: zipfile.ZipInfo, header: bytes, archive_start: int) -> Member:
+def _member(entry: Entry, header: bytes, archive_start: int) -> Member:
     magic, name_size, extras_size = _LOCAL_HEADER.unpack_from(header)
-    is_utf8 = entry.flag_bits & _UTF8_NAME or entry.orig_filename.isascii()
-    name = entry.orig_filename.encode("utf-8" if is_utf8 else "cp437")
-    if magic != b"PK\3\4" or header[_LOCAL_HEADER.size :][:name_size] != name:
-        raise ValueError(f"the header of {entry.filename!r} disagrees with the list of members")
-    is_compressed = entry.compress_type == zipfile.ZIP_DEFLATED
-    if entry.flag_bits & _ENCRYPTED or not (is_compressed or not entry.compress_type):
+    if magic != b"PK\3\4" or header[_LOCAL_HEADER.size :][:name_size] != entry.stored_name:
+        raise ValueError(f"the header of {entry.name!r} disagrees with the list of members")
+    is_compressed = entry.method == _DEFLATED
+    if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
         raise errors.UnimplementedError(
-            f"member {entry.filename!r} is encrypted, or compressed by a method other than "
+            f"member {entry.name!r} is encrypted, or compressed by a method other than "
             "deflate, whose expansion has no useful limit; pack it again with plain zip"
         )
-    stored, size = entry.compress_size, entry.file_size
+    stored, size = entry.stored_size, entry.size
     if size > MAX_DEFLATE_RATIO * stored if is_compressed else size != stored:
-        raise ValueError(f"member {entry.filename!r} claims an impossible size")
+        raise ValueError(f"member {entry.name!r} claims an impossible size")
     start = _LOCAL_HEADER.size + name_size + extras_size
     offset, peeked = archive_start + entry.header_offset + start, header[start : start + stored]
-    return Member(entry.filename, offset, stored, size, entry.CRC, is_compressed, peeked)
+    return Member(entry.name, offset, stored, size, entry.checksum, is_compressed, peeked)
 
 
 def _inflate(stored: Iterator[memoryview], step: int) -> Iterator[bytes]:

@@ -72,6 +72,7 @@ class KerasCheckpoint(NestedCheckpoint):
             self.check_times(self.files())
 
     def verify_enclosing(self, filled: Sequence[Request]) -> None:
+        super().verify_enclosing(filled)
         if self._enclosure:
             self._enclosure.verify(filled)
 

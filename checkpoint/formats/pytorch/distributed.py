@@ -15,7 +15,7 @@ from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.nested import Stored, checked_shape
 from tffs.checkpoint.formats.pytorch import opcodes, tensors, unpickler
 from tffs.checkpoint.formats.pytorch.contents import Contents
-from tffs.checkpoint.formats.pytorch.records import Record, parsing
+from tffs.checkpoint.formats.pytorch.records import KnownPickles, Record, parsing
 from tffs.checkpoint.formats.pytorch.store import PickledCheckpoint
 from tffs.checkpoint.formats.pytorch.unpickler import Budget
 from tffs.checkpoint.formats.store import Columns, Extent, Piece, read_range, replaced
@@ -50,6 +50,7 @@ class DistributedCheckpoint(PickledCheckpoint):
         self.url = url
         self._fs = fs = filesystem_for(url)
         self._located: dict[str, list[tuple[Box, Extent]]] = {}
+        self._chunk_pickles: KnownPickles = {}  # Chunks of one shape have the same.
 
         def check_metadata() -> None:
             """A later save has data files of the same names, whose checksums hold too."""
@@ -127,7 +128,7 @@ class DistributedCheckpoint(PickledCheckpoint):
         url = shards.url_beside(self.url, fields["relative_path"])
         return _Place(url, *tensors.sizes((fields["offset"], fields["length"])))
 
-    def _record(self, place: _Place, budget: Budget) -> Record:
+    def _record(self, place: _Place, budget: Budget, known: KnownPickles | None = None) -> Record:
         file = self.open_files.get(place.url)
         if place.offset + place.size > file.size:
             raise ValueError(f"it should reach byte {place.offset + place.size}")
@@ -138,7 +139,7 @@ class DistributedCheckpoint(PickledCheckpoint):
             if other and other.name == "safetensors":
                 cause = "its chunks are in safetensors form; save it in the default form"
                 raise errors.UnimplementedError(cause)
-        return Record(window, budget, _END_SIZE)
+        return Record(window, budget, _END_SIZE, known)
 
     def _find_chunks(self, names: Sequence[str]) -> list[errors.TffsError]:
         """Locates the chunks of these tensors. Returns the faults of those that it could not."""
@@ -164,7 +165,7 @@ class DistributedCheckpoint(PickledCheckpoint):
 
     def _extent(self, leaf: Stored, box: Box, place: _Place) -> Extent:
         with parsing(self.open_files.get(place.url), self.format, _WHAT):
-            record = self._record(place, Budget(_CHUNK_STEPS))
+            record = self._record(place, Budget(_CHUNK_STEPS), self._chunk_pickles)
             tensor = tensors.recognise(record.value)
             if (tensor.shape, tensor.dtype.name) != (box.shape, leaf.dtype.name):
                 raise ValueError("a chunk's shape or dtype disagrees with .metadata")

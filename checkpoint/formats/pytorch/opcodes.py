@@ -28,6 +28,7 @@ MAX_LINE_SIZE = 1000
 _RUN = 64  # The most plain opcodes in one match.
 _SHORT = 100  # A string of fewer bytes is matched as a plain opcode.
 _MAX_HEAD_SIZE = 2 * MAX_LINE_SIZE + 3  # Of any opcode, without the content of a sized one.
+_STEPS_AT_ONCE = 1000
 _MAX_READ = 32 << 20
 
 
@@ -76,7 +77,7 @@ def screened(stream: IO[bytes], spend: Callable[[int], None]) -> bytes:
     stream.seek(start)
     # A memo has no more entries than its pickle has bytes, nor than it may have opcodes.
     match = _plain_run(min((size >> 16).bit_length(), 7)).match
-    data, at, kept = bytearray(), 0, bytearray()
+    data, kept, at, steps = bytearray(), bytearray(), 0, 0
 
     def read_to(end: int) -> None:
         while len(data) < min(end, size):
@@ -85,14 +86,16 @@ def screened(stream: IO[bytes], spend: Callable[[int], None]) -> bytes:
             data.extend(more)
 
     while True:
-        if len(data) < size:
+        if at + _MAX_HEAD_SIZE > len(data) < size:
             read_to(at + _MAX_HEAD_SIZE)
         run, code = match(data, at).groups()  # type: ignore[union-attr]
         kept += run
         at += len(run)
-        spend(min(len(run), _RUN) + 1)
-        if at > MAX_SIZE:
+        steps += len(run) + 1 if len(run) < _RUN else _RUN + 1
+        if steps > _STEPS_AT_ONCE or code == pickle.STOP:
             check_size(at)
+            spend(steps)
+            steps = 0
         if replacement := _REPLACEMENTS.get(code):
             kept += replacement
             at += 1

@@ -28,6 +28,7 @@ from tffs.checkpoint.formats.store import (
     check_sharing,
 )
 from tffs.checkpoint.formats.window import Window
+from tffs.checkpoint.formats.zip_entries import MAX_END_SIZE
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.vfs.files import RandomAccessFile
 
@@ -35,6 +36,10 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BYTE = dtypes.as_dtype("uint8")
 _COUNT_SIZE = 8
 _PICKLE_NAME = "data.pkl"
+_MAX_KNOWN_SIZE = 1000
+
+KnownPickles = dict[bytes, tuple[Any, dict[str, int]]]
+"""The value of each small pickle that was read, and the sizes of its storages."""
 
 
 @contextlib.contextmanager
@@ -50,7 +55,16 @@ def parsing(file: RandomAccessFile, format_name: str, what: str) -> Iterator[Non
 class Record:
     """What one call of `torch.save` wrote. Making it reads the pickle, and no storage."""
 
-    def __init__(self, window: Window, budget: Budget, tail_size: int = zips.MAX_END_SIZE) -> None:
+    def __init__(
+        self,
+        window: Window,
+        budget: Budget,
+        tail_size: int = MAX_END_SIZE,
+        known: KnownPickles | None = None,
+    ) -> None:
+        """Records that share `known` get the same value for the same pickle. Its storages then
+        name the first of them, so ask the right record for an extent."""
+        self._known = {} if known is None else known
         self.url = window.file.url
         self._sizes: dict[str, int] = {}  # Of the storages, by key.
         self._members: dict[str, zips.Member] | None = None
@@ -119,16 +133,21 @@ class Record:
             raise ValueError(f"it should have one {_PICKLE_NAME}")
         self._directory, self._folder = directory, pickles[0].removesuffix(_PICKLE_NAME)
         # `torch.serialization.set_crc32_options(False)` leaves every checksum at 0.
-        self._has_checksums = any(entry.CRC for entry in entries.values())
+        self._has_checksums = any(entry.checksum for entry in entries.values())
         content = {}
         for member in self._find({pickles[0], self._folder + "byteorder"}):
             opcodes.check_size(member.size)
             content[member.name] = b"".join(member.parts(member.reader(directory.file)))
         self._is_swapped = content.get(self._folder + "byteorder") == b"big"
-        value = unpickler.loads(io.BytesIO(content[pickles[0]]), budget, self._remember)
+        if (pickled := content[pickles[0]]) in self._known:
+            value, self._sizes = self._known[pickled]
+        else:
+            value = unpickler.loads(io.BytesIO(pickled), budget, self._remember)
+            if len(pickled) <= _MAX_KNOWN_SIZE:
+                self._known[pickled] = value, self._sizes
         for key, size in self._sizes.items():
             entry = entries.get(f"{self._folder}data/{key}")
-            if entry is None or entry.file_size < size:
+            if entry is None or entry.size < size:
                 raise ValueError(f"its storage {key!r} is missing or too short")
         return value
 

@@ -160,8 +160,9 @@ class _Unpickler(pickle.Unpickler):
         if code == pickle.EMPTY_SET:
             self._budget.spend(_STEPS_PER_OBJECT)
             return set()
-        items = operands[-2]
-        self._budget.spend_on(items)
+        if type(items := operands[-2]) is not tuple:
+            raise ValueError("a persistent id is malformed")
+        self._budget.spend(len(items))
         if code == pickle.FROZENSET:
             return frozenset(_checked_keys(items))
         target = {} if code == pickle.DICT else operands[0]

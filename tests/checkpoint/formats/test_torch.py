@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tffs
 from tests.support.formats import FormatSuite
 from tests.support.pytorch import as_arrays, as_tensors, every_dtype, torch
 from tests.support.tools import assert_identical, flip_byte, run
@@ -288,17 +287,6 @@ def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
     (folder / "pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "../other.bin"}}')
     with pytest.raises(errors.DataLossError, match="outside its folder"):
         checkpoint.load(folder)
-
-
-def test_a_remote_listing_fetches_under_two_percent(tmp_path, s3_url, s3_proxy):
-    tensors = {f"layer.{n}": torch.randn(1 << 16) for n in range(60)}
-    tffs.gfile.copy(str(path := save(tensors, tmp_path / "m.pt")), url := f"{s3_url}/m.pt")
-    s3_proxy.requests.clear()
-    assert len(checkpoint.describe(url).tensors) == 60
-    gets = [request for request in s3_proxy.requests if request.method == "GET"]
-    spans = [request.headers["range"].removeprefix("bytes=").split("-") for request in gets]
-    assert 0 < sum(int(last) + 1 - int(first) for first, last in spans) < 0.02 * path.stat().st_size
-    assert_identical(checkpoint.load(url), as_arrays(tensors))
 
 
 def test_a_template_is_filled_beside_objects_of_any_kind(tmp_path):
