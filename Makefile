@@ -10,8 +10,8 @@ export NEWEST_PYTHON ?= $(abspath .venv-conda)/bin/python
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: reference wheel test-lookalikes test-minimum test-newest
-.PHONY: demo test lint test-install test-frameworks crash histories fuzz bench bench-peers clean
+.PHONY: demo test lint reference wheel crash histories fuzz bench bench-peers clean
+.PHONY: $(addprefix test-,install minimum newest lookalikes frameworks models distilgpt2)
 
 demo: $(VENV)/.runtime
 	$(BIN)/tffs demo
@@ -52,12 +52,10 @@ test-frameworks: $(VENV)/.dev
 
 # Judges each tool's output on generated Keras 3 and tf.Module models, for the seeds FIRST:STOP.
 SEEDS ?= 0:300
-.PHONY: test-models
 test-models: $(VENV)/.dev
 	TFFS_MODEL_SEEDS=$(SEEDS) $(BIN)/pytest tests/checkpoint/tools/test_generated_models.py $(ARGS)
 
 # Kills and resumes the FSDP2 example with the real model, which it downloads from Hugging Face.
-.PHONY: test-distilgpt2
 test-distilgpt2: $(VENV)/.dev
 	TFFS_LANGUAGE_MODEL=distilbert/distilgpt2 $(BIN)/pytest --timeout 1800 \
 		tests/frameworks/test_resuming_ranks.py -k gpt2 $(ARGS)
@@ -83,7 +81,7 @@ bench-peers: $(VENV)/.dev
 		runai-model-streamer-s3 s3torchconnector s3torchconnectorclient
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) .venv-conda .venv-minimum .venv-newest build dist *.egg-info
 	find tffs plugins -name '*.so' -delete
 
 $(BIN)/uv:

@@ -32,6 +32,8 @@ _FEW = 4096  # Below this many elements, cutting into blocks costs more than com
 
 
 class Difference(NamedTuple):
+    """How one tensor differs between the checkpoints `a` and `b`."""
+
     name: str
     """The key in the first checkpoint, or in the second if only that has the tensor."""
     readable_name: str
@@ -67,6 +69,8 @@ class Difference(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """The result of `diff`."""
+
     differences: list[Difference]
     """Empty if the two are equal."""
     equal: int
@@ -107,8 +111,9 @@ def diff(
     sort: Order = "name",
     progress: Progress | None = None,
 ) -> Comparison:
-    """Floats are equal if `|a - b| <= atol + rtol * |b|`, or both are NaN. Others compare exactly.
+    """Compares the shapes, dtypes and values of two checkpoints.
 
+    Floats are equal if `abs(a - b) <= atol + rtol * abs(b)` or both are NaN; others, if identical.
     Tensors are paired by their path through the model, so the object graphs may differ. With
     `ignore_dtype`, numbers of different types are compared by value. Sorting by `change` or
     `cosine` puts the most changed tensors first, after any with a NaN or of another shape.

@@ -30,6 +30,8 @@ _STEP_WORDS = {"averaged": "use its moving average", "taken": "take", "transform
 
 
 class Change(NamedTuple):
+    """What `edit` did to one tensor."""
+
     before: TensorInfo
     """For a tensor that only the second checkpoint has, as it is there."""
     after: TensorInfo | None
@@ -56,6 +58,8 @@ class Change(NamedTuple):
 
 
 class Edited(NamedTuple):
+    """The result of `edit`."""
+
     written: saving.Written
     changes: list[Change]
 

@@ -23,6 +23,8 @@ from tffs.checkpoint.writing.saving import export, export_order, save_bundle
 
 
 class Written(NamedTuple):
+    """What a tool wrote."""
+
     path: str
     tensors: int
     nbytes: int
@@ -32,6 +34,7 @@ class Written(NamedTuple):
     """The checkpoints that were read. A folder stands for its latest."""
 
     def summary(self) -> str:
+        """Returns one line with the path, the number of tensors and their size."""
         return f"{uri.redact(self.path)}: {self.tensors:,} tensors, {self.nbytes:,} bytes"
 
     def _repr_html_(self) -> str:
