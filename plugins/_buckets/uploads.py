@@ -19,6 +19,7 @@ from tffs.plugins._buckets.client import (
 )
 from tffs.plugins._net.retry import Retry
 from tffs.vfs.parts import PartWriter
+from tffs.vfs.transfer import copy_bytes
 
 PART_SIZE = 8 << 20
 PART_SIZES = range(5 << 20, 4001 << 20, 1 << 20)  # The sizes that every store accepts.
@@ -178,12 +179,11 @@ class ObjectUpload:
         read = functools.partial(self._client.read, key, statistics.version or "")
         upload = ObjectUpload(self._client, self._retry, self._write, self.part_size)
         with PartWriter(upload, self._write.key.name) as parts:
-            while (offset := parts.tell()) < statistics.length:
-                try:
-                    self._retry.fill(read, offset, parts.reserve(statistics.length - offset))
-                except (errors.ConflictError, errors.NotFoundError):
-                    self._check_source()
-                    raise
+            try:
+                copy_bytes(functools.partial(self._retry.fill, read), statistics.length, parts)
+            except (errors.ConflictError, errors.NotFoundError):
+                self._check_source()
+                raise
         return parts.version
 
     def _check_source(self) -> None:

@@ -2,13 +2,13 @@
 
 import random
 import time
-import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tffs import errors
-from tffs.runtime import memory
+from tffs.runtime import memory, parallel
 from tffs.vfs.parts import PartWriter
 
 
@@ -18,7 +18,7 @@ class RecordingUpload:
         self.parts, self.events, self.in_flight, self.peak = [], [], set(), 0
 
     def part_size(self, number):
-        return 4096 if number < 3 else 8192
+        return 4096 * (1 + number % 2)
 
     def write_part(self, number, offset, data, last):
         self.in_flight.add(number)
@@ -65,18 +65,27 @@ def test_the_memory_budget_limits_parts_in_flight(monkeypatch):
     assert upload.peak <= 3
 
 
-@pytest.mark.parametrize("concurrency", [1, 3])
-def test_parts_of_one_size_share_a_mapping_that_ends_with_the_file(monkeypatch, concurrency):
-    mappings, allocate = [], memory.allocate
+def test_only_a_committed_file_leaves_its_buffers_to_the_next():
+    def first_buffer_of_a_file(end):
+        writer = PartWriter(RecordingUpload(), "u")
+        mapping = writer.reserve(1).obj
+        end(writer)
+        writer.abort()
+        return mapping
 
-    def note(size):
-        mappings.append(weakref.ref((buffer := allocate(size)).obj))
-        return buffer
+    kept = first_buffer_of_a_file(PartWriter.commit)
+    assert first_buffer_of_a_file(PartWriter.abort) is kept
+    assert first_buffer_of_a_file(PartWriter.commit) is not kept
 
-    monkeypatch.setattr(memory, "allocate", note)
-    with PartWriter(RecordingUpload(concurrency), "u") as writer:
-        writer.write(bytes(200_000))
-    assert [mapping() for mapping in mappings] == [None] * 3
+
+def test_files_that_are_written_at_once_never_share_a_buffer():
+    def write(seed):
+        data, upload = random.Random(seed).randbytes(30_000), RecordingUpload()
+        with PartWriter(upload, "u") as writer:
+            writer.write(data)
+        assert b"".join(part[2] for part in sorted(upload.parts)) == data
+
+    parallel.run([partial(write, seed) for seed in range(100)], 8)
 
 
 @pytest.mark.parametrize("failing_part", range(7))

@@ -114,10 +114,11 @@ def copy(target: memoryview, source: memoryview) -> None:
     gil.note_wait(watch.waiting())
 
 
-def allocate(size: int) -> memoryview:
-    """Returns page-aligned memory, in huge pages where the system has them."""
+def allocate(size: int, *, huge_pages: bool = True) -> memoryview:
+    """Returns page-aligned memory. Huge pages pay off only in a buffer that will be filled."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    advise(memory, "MADV_HUGEPAGE")
+    if huge_pages:
+        advise(memory, "MADV_HUGEPAGE")
     return memoryview(memory)
 
 

@@ -1,47 +1,13 @@
 """Streaming a large file to storage in parallel parts, within a fixed memory budget."""
 
 import contextlib
-import mmap
 from collections.abc import Callable
 from functools import partial
-from typing import IO, Self, cast
+from typing import IO, Self
 
 from tffs import errors
 from tffs.ops import Bytes, FileStatistics, Upload
-from tffs.runtime import memory, parallel, threads
-
-_SMALL_FILE_SIZE = 1 << 20
-
-
-class _Buffers:
-    """The buffers for parts of one size. They share a mapping, whose untouched pages cost nothing.
-
-    Unmapping gives up the GIL, so beside a busy thread each mapping would cost 5 ms.
-    """
-
-    def __init__(self, size: int, concurrency: int) -> None:
-        self.size = size
-        self.max_in_flight = max(1, min(concurrency, memory.UPLOAD_BUDGET // size - 1))
-        self._unused = memoryview(b"")
-        self._spares: list[memoryview] = []
-
-    def take(self) -> memoryview:
-        if self._spares:
-            return self._spares.pop()
-        self._unused = self._unused or memory.allocate(self.size * (self.max_in_flight + 1))
-        buffer, self._unused = self._unused[: self.size], self._unused[self.size :]
-        return buffer
-
-    def give_back(self, buffer: memoryview) -> None:
-        if len(buffer) == self.size:
-            self._spares.append(buffer)
-
-
-def _first_buffer(size: int) -> memoryview:
-    """Most files end early in their first part, so its start does without a huge page."""
-    buffer = memory.allocate(size)
-    memory.advise(cast(mmap.mmap, buffer.obj), "MADV_NOHUGEPAGE", 0, _SMALL_FILE_SIZE)
-    return buffer
+from tffs.runtime import memory, parallel, spares, threads
 
 
 class PartWriter:
@@ -63,8 +29,8 @@ class PartWriter:
         self._number = 0  # Of the part being filled.
         self._offset = 0  # Of that part in the file.
         self._filled = 0
-        self._buffer = _first_buffer(upload.part_size(0))
-        self._buffers = _Buffers(len(self._buffer), self._concurrency)  # For the later parts.
+        self._buffer = spares.take(upload.part_size(0), huge_pages=False)  # Most files are small.
+        self._free_buffers: list[memoryview] = []
         self._head_size = 0
         self._head_parts: list[memoryview] = []
         self._spool: IO[bytes] | None = None  # Later parts, if they cannot overtake the head.
@@ -128,6 +94,7 @@ class PartWriter:
             self._wait_until(0)
             self.version = self._upload.complete()
             self._open = False
+            spares.keep([*self._free_buffers, self._buffer])
         except Exception as error:
             raise errors.translate(error, self.url)
         finally:
@@ -142,7 +109,7 @@ class PartWriter:
             return
         self._senders.close()
         self._offset, self._filled, self._buffer = self.tell(), 0, memoryview(b"")
-        self._buffers = _Buffers(self._buffers.size, self._concurrency)
+        self._free_buffers.clear()
         self._head_parts.clear()
         if self._spool:
             with contextlib.suppress(OSError):
@@ -169,20 +136,17 @@ class PartWriter:
         self._check_open()
         try:
             size = self._upload.part_size(self._number + 1)
-            self._hand_over_part()
-            if size != self._buffers.size:
-                if self._number:  # The budget has no room for buffers of both sizes.
-                    self._wait_until(0)
-                self._buffers = _Buffers(size, self._concurrency)
+            self._hand_over_part(size)
         except Exception as error:
             self.abort()
             raise errors.translate(error, self.url)
         self._number += 1
         self._offset += self._filled
         self._filled = 0
-        self._buffer = self._buffers.take()
+        self._free_buffers = [free for free in self._free_buffers if len(free) == size]
+        self._buffer = self._free_buffers.pop() if self._free_buffers else spares.take(size)
 
-    def _hand_over_part(self) -> None:
+    def _hand_over_part(self, next_size: int) -> None:
         """Sends, holds or spools the full buffer."""
         if self._offset < self._head_size:
             self._head_parts.append(self._buffer)
@@ -191,9 +155,10 @@ class PartWriter:
 
             self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
             self._spool.write(self._buffer)
-            self._buffers.give_back(self._buffer)
+            self._free_buffers.append(self._buffer)
         else:
-            self._wait_until(self._buffers.max_in_flight - 1)
+            limit = max(1, min(self._concurrency, memory.UPLOAD_BUDGET // next_size - 1))
+            self._wait_until(limit - 1)
             self._senders.submit(partial(self._send, self._number, self._offset, self._buffer))
 
     def _send_held_parts(self) -> None:
@@ -214,4 +179,4 @@ class PartWriter:
     def _wait_until(self, in_flight: int) -> None:
         """Takes back the buffers of all the parts that have ended, or raises the failure of one."""
         while len(self._senders) > in_flight or self._senders.has_finished_task():
-            self._buffers.give_back(self._senders.take_any())
+            self._free_buffers.append(self._senders.take_any())

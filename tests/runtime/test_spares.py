@@ -1,0 +1,16 @@
+"""Buffers that are kept between uploads."""
+
+import weakref
+
+from tffs.runtime import memory, spares
+
+
+def test_the_newest_buffers_are_kept_within_the_budget(monkeypatch):
+    monkeypatch.setattr(memory, "UPLOAD_BUDGET", 3 * 12_288)
+    buffers = [spares.take(12_288) for _ in range(5)]
+    mappings = [weakref.ref(buffer.obj) for buffer in buffers]
+    spares.keep(buffers)
+    buffers.clear()
+    assert [mapping() is not None for mapping in mappings] == [False, False, True, True, True]
+    assert len(spares.take(4096)) == 4096
+    assert spares.take(12_288).obj is mappings[-1]()
