@@ -169,6 +169,7 @@ class Pipeline(Generic[_Result]):
         self._max_workers = threads
         self._is_caller_cancelled = _is_cancelled.get()
         self._is_closed = False
+        self._idle_seconds = _IDLE_SECONDS
         self._lock = threading.Lock()  # Guards the next two, and adding to the queue.
         self._unfinished = 0  # Tasks.
         self._working = 0  # Threads.
@@ -193,11 +194,16 @@ class Pipeline(Generic[_Result]):
             if self._working >= min(self._unfinished, self._max_workers):
                 return
             self._working += 1
-        worker = _Helper(partial(self._work, _IDLE_SECONDS))
+        worker = _Helper(self._work)
         if worker.launch():
             self._workers = [*filter(_Helper.is_unfinished, self._workers), worker]
         else:
-            self._work(0)
+            self.expect_no_more()
+            self._work()
+
+    def expect_no_more(self) -> None:
+        """Lets each thread end with its last task, so that `close` need not wake it and wait."""
+        self._idle_seconds = 0
 
     def take(self) -> _Result:
         """Waits for the oldest task, and returns its result or raises its failure."""
@@ -253,11 +259,11 @@ class Pipeline(Generic[_Result]):
         finally:
             del failure  # Its traceback refers to this frame.
 
-    def _work(self, idle_seconds: float) -> None:
+    def _work(self) -> None:
         with _cancelling_when(lambda: self._is_closed or self._is_caller_cancelled()):
             while not self._is_closed:
                 try:
-                    self._queued.get(timeout=idle_seconds)()
+                    self._queued.get(timeout=self._idle_seconds)()
                 except queue.Empty:
                     with self._lock:
                         if self._queued.empty():

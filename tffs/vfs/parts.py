@@ -88,6 +88,7 @@ class PartWriter:
         """Makes the file durable and visible. A failure aborts it."""
         self._check_open()
         try:
+            self._senders.expect_no_more()
             self._wait_until(self._concurrency - 1)
             self._send_held_parts()
             self._upload.write_part(self._number, self._offset, self._buffer[: self._filled], True)
