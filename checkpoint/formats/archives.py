@@ -13,11 +13,10 @@ import io
 import os
 import posixpath
 import tarfile
-import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ _STEP = 32 << 20
 _MAX_LINKS = 8
 _SMALL_SIZE = 256 << 10  # Verifying such a member costs about as much as one request.
 _MALFORMED = (
-    *(*zips.MALFORMED, tarfile.TarError, gzip.BadGzipFile, zlib.error),
+    *(*zips.MALFORMED, tarfile.TarError, zlib.error),
     *(EOFError, IndexError, RecursionError),
 )
 
@@ -96,7 +95,7 @@ class _Archive:
             if format is registry.ZIP:
                 self._add_zip(file)
             else:
-                self._add_tar(_inflated(file) if format is registry.GZIP else file)
+                self._add_tar(_spooled(_inflated(file)) if format is registry.GZIP else file)
 
     def find(self, path: str) -> _Member | _Folder:
         node: _Member | _Folder | None = self._tree
@@ -214,25 +213,19 @@ def _refuse_sparse(_offset: int) -> _Place:
     raise errors.UnimplementedError("the archive holds it as a sparse file; unpack it first")
 
 
-def _inflated(file: RandomAccessFile) -> RandomAccessFile:
+def _inflated(file: RandomAccessFile) -> Iterator[bytes]:
     with gzip.GzipFile(fileobj=io.BufferedReader(Window(file), min(_STEP, file.size))) as stream:
-        return _spooled(iter(partial(stream.read, 1 << 20), b""))
+        try:
+            yield from iter(partial(stream.read, 1 << 20), b"")
+        except gzip.BadGzipFile as error:  # As an `OSError`, it would be blamed on the spool.
+            raise ValueError(error) from None
 
 
 def _spooled(parts: Iterable[Bytes]) -> RandomAccessFile:
     """Returns an open temporary file with this content, which goes when the file is dropped."""
-    try:
-        with tempfile.TemporaryFile() as spool:  # It has no name, so a kill leaves nothing behind.
-            spool.writelines(parts)
-            spool.flush()
-            path = f"/dev/fd/{spool.fileno()}"
-            return filesystem_for(path).new_random_access_file(path)
-    except (errors.TffsError, gzip.BadGzipFile):
-        raise
-    except OSError as error:
-        failure = errors.translate(error, tempfile.gettempdir())
-        failure.cause += "; an archive is unpacked here, and TMPDIR can name another folder"
-        raise failure from error
+    with zips.spooled(parts) as spool:
+        path = f"/dev/fd/{spool.fileno()}"
+        return filesystem_for(path).new_random_access_file(path)
 
 
 class _OpenMember:

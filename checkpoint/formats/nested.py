@@ -1,7 +1,8 @@
 """What formats that store a tree of Python containers share: naming its leaves, and nesting."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +27,12 @@ from tffs.checkpoint.objects.python_types import rebuild_leaf
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.dtypes import DType, Shape
+from tffs.ops import Bytes
 
 MAX_DEPTH = 100
 MAX_ENTRIES = 1_000_000
 """Of containers and leaves together."""
+MAX_JSON_SIZE = 64 << 20
 
 ROOT_NAME = "value"
 """The tensor's name if the tree is one leaf."""
@@ -71,6 +74,14 @@ def check_limits(entries: int, depth: int = 0) -> None:
         raise errors.ResourceExhaustedError(f"it exceeds the limit of {MAX_ENTRIES:,} entries")
 
 
+def parse_json(size: int, read: Callable[[], Bytes]) -> Any:
+    """Calls `read` only if `size` is within the limit."""
+    if size > MAX_JSON_SIZE:
+        cause = f"its JSON exceeds the limit of {MAX_JSON_SIZE >> 20} MiB"
+        raise errors.ResourceExhaustedError(cause)
+    return json.loads(bytes(read()))
+
+
 @dataclass(slots=True, eq=False)
 class Slot:
     """Where a tree has a tensor."""
@@ -94,8 +105,7 @@ class NamedTree:
         return Slot(name)
 
     def unused(self, name: str, taken: Mapping[Any, Any]) -> str:
-        """Of paths that are spelled alike, as the key `a/b` and the keys `a` and `b` are, the
-        later gets `#2`."""
+        """Adds `#2`, `#3` and so on to a name that is taken, since `a/b` can be one key or two."""
         unused = name
         while unused in taken:
             count = self._spellings[name] = self._spellings.get(name, 1) + 1

@@ -1,10 +1,11 @@
 """The members of a zip archive: where their bytes lie, and inflating those that are compressed."""
 
+import contextlib
 import struct
 import tempfile
 import zlib
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.formats.zip_entries import MAX_END_SIZE, Entry, read_entries
 from tffs.checkpoint.tensors.dtypes import Array
+from tffs.ops import Bytes
 from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
 
@@ -77,6 +79,22 @@ class Member(NamedTuple):
             raise damaged("checksum mismatch in its archive member")
 
 
+@contextlib.contextmanager
+def spooled(parts: Iterable[Bytes]) -> Iterator[IO[bytes]]:
+    """Gives a temporary file with this content. It has no name, so a kill leaves nothing behind."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(parts)
+            file.flush()
+            yield file
+    except errors.TffsError:
+        raise
+    except OSError as error:
+        failure = errors.translate(error, tempfile.gettempdir())
+        failure.cause += "; an archive is unpacked here, and TMPDIR can name another folder"
+        raise failure from error
+
+
 class Unpacker:
     """Gives the verified content of members.
 
@@ -93,13 +111,8 @@ class Unpacker:
             return np.frombuffer(b"".join(member.parts(read)), np.uint8)
         content = self._kept.get((url, member.offset))
         if content is None:
-            try:
-                with tempfile.TemporaryFile() as file:
-                    file.writelines(member.parts(read))
-                    file.flush()
-                    content = self._kept[url, member.offset] = np.asarray(np.memmap(file, mode="r"))
-            except OSError as error:
-                raise errors.translate(error)
+            with spooled(member.parts(read)) as file:
+                content = self._kept[url, member.offset] = np.asarray(np.memmap(file, mode="r"))
             for oldest in list(self._kept)[:-_KEPT_MEMBERS]:
                 self._kept.pop(oldest, None)
         return content

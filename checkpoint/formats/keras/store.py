@@ -5,9 +5,8 @@ weights have a JSON index, whose `weight_map` gives the files that hold each gro
 """
 
 import contextlib
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,13 +17,11 @@ from tffs.checkpoint.formats.enclosure import Enclosure
 from tffs.checkpoint.formats.keras import hdf5, naming
 from tffs.checkpoint.formats.keras.hdf5 import Contents, Place
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree
+from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree, parse_json
 from tffs.checkpoint.formats.store import Columns, Extent, Report, Request
 from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
-
-MAX_JSON_SIZE = 64 << 20
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
 _MALFORMED = (*hdf5.MALFORMED, *zips.MALFORMED, *shards.MALFORMED)
@@ -92,7 +89,7 @@ class KerasCheckpoint(NestedCheckpoint):
             return hdf5.read_contents(self._place(file.url, 0, file.size))
 
     def _read_shards(self, index: RandomAccessFile) -> Contents:
-        fields = _parse_json(index.size, partial(index.read, 0))
+        fields = parse_json(index.size, partial(index.read, 0, index.size))
         listed = {
             group: [shards.url_beside(index.url, name) for name in _as_list(names)]
             for group, names in fields["weight_map"].items()
@@ -119,7 +116,7 @@ class KerasCheckpoint(NestedCheckpoint):
         def read_json(name: str) -> Any:
             if (member := members.get(name)) is None:
                 return {}
-            return _parse_json(member.size, lambda _: b"".join(member.parts(member.reader(file))))
+            return parse_json(member.size, lambda: b"".join(member.parts(member.reader(file))))
 
         weights = members[_WEIGHTS]
         if weights.is_compressed:
@@ -134,13 +131,6 @@ class KerasCheckpoint(NestedCheckpoint):
         if not contents.own_names:
             contents.own_names.update(naming.names_in_config(read_json(_CONFIG)))
         return contents
-
-
-def _parse_json(size: int, read: Callable[[int], bytes | bytearray]) -> Any:
-    if size > MAX_JSON_SIZE:
-        cause = f"its JSON exceeds the limit of {MAX_JSON_SIZE >> 20} MiB"
-        raise errors.ResourceExhaustedError(cause)
-    return json.loads(read(size))
 
 
 def _as_list(names: str | list[str]) -> list[str]:

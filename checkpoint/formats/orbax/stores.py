@@ -10,10 +10,9 @@ compression method, a body, and a CRC-32C of all that. A body's lists are column
 Keys and paths omit the prefix that they share with the one before. A small value lies in its node.
 """
 
-from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zstandard
 
@@ -52,11 +51,6 @@ def find_file(open_files: OpenFiles, folder: str, key: str) -> Extent | None:
         if filesystem_for(url).means_absent(error, uri.split(url)[0]):
             return None
         raise
-
-
-def for_each(folder: str, request: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """Makes a request for each item, several at once where requests are slow."""
-    return filesystem_for(folder).run_requests(request, items)
 
 
 def size_of(value: Value) -> int:
@@ -128,11 +122,12 @@ class _Database:
 
     def read(self, manifest: Extent) -> dict[str, Value]:
         values: dict[str, Value] = {}
-        level = self._root(self._unpack(content_of(self._open_files, manifest), _MANIFEST_MAGIC))
+        read = partial(content_of, self._open_files)
+        level = self._root(self._unpack(read(manifest), _MANIFEST_MAGIC))
         while level:
             self._spend(sum(node.place.size for node in level))
             places = (node.place for node in level)
-            stored = for_each(self._folder, partial(content_of, self._open_files), places)
+            stored = filesystem_for(self._folder).run_requests(read, places)
             nodes = zip(level, stored, strict=True)
             level = [child for node, data in nodes for child in self._visit(node, data, values)]
         return values

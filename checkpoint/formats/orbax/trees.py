@@ -5,7 +5,6 @@ Strings are in `_strings.json`. Early versions kept the tree and its small value
 MessagePack file `checkpoint`, with a placeholder for each other array.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,7 +13,7 @@ from typing import Any
 from tffs import errors
 from tffs.checkpoint.formats import msgpack_tree
 from tffs.checkpoint.formats.flat import unreadable
-from tffs.checkpoint.formats.nested import Stored, check_limits
+from tffs.checkpoint.formats.nested import Stored, check_limits, parse_json
 from tffs.checkpoint.formats.orbax import stores, zarr
 from tffs.checkpoint.formats.orbax.chunks import Decoder
 from tffs.checkpoint.formats.orbax.stores import Value
@@ -22,10 +21,10 @@ from tffs.checkpoint.formats.step_folders import AGGREGATE
 from tffs.checkpoint.formats.store import Extent, check_sharing
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.dtypes import Shape
+from tffs.registry import filesystem_for
 from tffs.vfs.open_files import OpenFiles
 
 METADATA = "_METADATA"
-MAX_JSON_SIZE = 64 << 20
 
 _STRINGS = "_strings.json"
 _PLACEHOLDER = "PLACEHOLDER://"
@@ -39,10 +38,8 @@ def read_json(open_files: OpenFiles, folder: str, name: str) -> Any:
     """Returns None if the file is missing."""
     if (file := stores.find_file(open_files, folder, name)) is None:
         return None
-    if file.size > MAX_JSON_SIZE:
-        cause = f"it exceeds the limit of {MAX_JSON_SIZE >> 20} MiB"
-        raise errors.ResourceExhaustedError(cause, file.url)
-    return json.loads(bytes(stores.content_of(open_files, file)))
+    with errors.at(file.url):
+        return parse_json(file.size, partial(stores.content_of, open_files, file))
 
 
 @dataclass
@@ -135,11 +132,12 @@ class TreeReader:
     def _find_chunks(self) -> None:
         if manifest := stores.find_file(self._open_files, self._folder, stores.MANIFEST):
             self._database = stores.read_database(self._open_files, self._folder, manifest)
-        stores.for_each(self._folder, self._describe, self._arrays)
+        run_requests = filesystem_for(self._folder).run_requests
+        run_requests(self._describe, self._arrays)
         described = [(a, a.layout) for a in self._arrays if a.layout and not a.layout.objection]
         check_limits(sum(layout.chunk_count for _, layout in described))
         keys = ((array, layout, *key) for array, layout in described for key in layout.cells())
-        stores.for_each(self._folder, lambda one: self._add_chunks(*one), keys)
+        run_requests(lambda one: self._add_chunks(*one), keys)
         absent = stored = 0
         for array, layout in described:
             array.chunks.sort(key=lambda chunk: chunk[0])
