@@ -45,20 +45,25 @@ def scan_dir(fs: Dispatcher, url: str, name_prefix: str) -> dict[str, bool]:
 
 
 def stat_entries(fs: Dispatcher, url: str, recursive: bool) -> dict[str, FileStatistics]:
-    entries: dict[str, FileStatistics] = {}
-    folders = [""]
+    def describe(name: str) -> FileStatistics:
+        return fs.find(uri.join(url, name)) or FileStatistics(0, 0, tree[name])
 
-    def look_at(name: str) -> None:
-        entries[name] = fs.find(uri.join(url, name)) or entries[name]
+    tree = tree_of(fs, url, lambda folder: recursive and not fs.is_link(folder))
+    return dict(zip(tree, fs.run_requests(describe, tree), strict=True))
 
+
+def tree_of(
+    fs: Dispatcher, root: str, enters: Callable[[str], bool] = lambda url: True
+) -> dict[str, bool]:
+    """Whether each relative path beneath `root` is a directory, parents first."""
+    tree, folders = {}, [""]
     for folder in folders:
         scan = fs.children if folder else fs.scan_dir  # A subfolder may have gone meanwhile.
-        for child, is_dir in scan(uri.join(url, folder)).items():
-            entries[folder + child] = FileStatistics(0, 0, is_dir)
-            if recursive and is_dir and not fs.is_link(uri.join(url, folder + child)):
-                folders.append(f"{folder}{child}/")
-    fs.run_requests(look_at, list(entries))
-    return entries
+        for name, is_dir in scan(uri.join(root, folder)).items():
+            tree[folder + name] = is_dir
+            if is_dir and enters(uri.join(root, folder + name)):
+                folders.append(f"{folder}{name}/")
+    return tree
 
 
 def recursively_create_dir(fs: Dispatcher, url: str) -> None:
@@ -202,17 +207,6 @@ def _delete_tree(fs: Dispatcher, root: str, tree: dict[str, bool]) -> None:
     for directory in reversed(entered.values()):
         with contextlib.suppress(errors.NotFoundError):  # An implicit one goes with its last file.
             fs.delete_dir(directory)
-
-
-def tree_of(fs: Dispatcher, root: str) -> dict[str, bool]:
-    """Whether each relative path beneath `root` is a directory, parents first."""
-    tree, directories = {}, [""]
-    for directory in directories:
-        for name, is_dir in fs.scan_dir(uri.join(root, directory)).items():
-            tree[directory + name] = is_dir
-            if is_dir:
-                directories.append(f"{directory}{name}/")
-    return tree
 
 
 def _without_final_slash(url: str) -> str:
