@@ -9,7 +9,6 @@ import weakref
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from tffs import errors, uri
-from tffs.ops import WritableFileOps
 from tffs.registry import filesystem_for
 from tffs.vfs import transfer
 from tffs.vfs.files import Handle, RandomAccessFile, WritableFile
@@ -23,9 +22,11 @@ BUFFER_SIZE = 64 << 10
 
 _T = TypeVar("_T")
 _MODE = re.compile(r"[rwax][bt]?\+?")  # Once its letters are in this order.
-_UPLOAD = WritableFileOps(
-    append=PartWriter.write, close=PartWriter.commit, cleanup=PartWriter.abort
-)
+_UPLOAD: dict[str, Any] = {
+    "append": PartWriter.write,
+    "close": PartWriter.commit,
+    "cleanup": PartWriter.abort,
+}
 
 
 def open(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tffs import errors, uri
 from tffs.ops import Access, FileStatistics, Span
 from tffs.plugins.local import files, mounts, permissions
-from tffs.plugins.local import locking as local_locking
+from tffs.plugins.local.locking import WAIT_SECONDS, holding
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 
@@ -19,7 +19,7 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 class LocalFilesystem:
     """`lock_seconds` bounds the wait for a folder's lock. `locking=False` never takes one."""
 
-    def __init__(self, locking: bool = True, lock_seconds: float = local_locking.WAIT_SECONDS):
+    def __init__(self, locking: bool = True, lock_seconds: float = WAIT_SECONDS):
         self._locking = locking
         self._lock_seconds = float(lock_seconds)
 
@@ -114,13 +114,12 @@ class LocalFilesystem:
                 if entry.name.startswith(name_prefix)
             }
 
-    def new_upload(self, path: str, size: int | None, exclusive: bool) -> files.Upload:
-        return files.Upload(path, size, exclusive, None)
-
-    def new_upload_with_access(
-        self, path: str, size: int | None, exclusive: bool, access: Access
+    def new_upload(
+        self, path: str, size: int | None, exclusive: bool, access: Access | None = None
     ) -> files.Upload:
         return files.Upload(path, size, exclusive, access)
+
+    new_upload_with_access = new_upload
 
     def file_to_replace(self, path: str) -> str | None:
         """A rename must not replace a device, a symbolic link, or a file that is read-only."""
@@ -154,7 +153,7 @@ class LocalFilesystem:
     def lock_dir(self, path: str) -> contextlib.AbstractContextManager[object]:
         if not (self._locking and mounts.mount_of(path).can_lock):
             return contextlib.nullcontext()
-        return local_locking.holding(path, self._lock_seconds)
+        return holding(path, self._lock_seconds)
 
     def link_file(self, source: str, target: str) -> None:
         try:

@@ -206,11 +206,11 @@ class CapabilityTests(ConformanceBase):
         self.seed(url, b"content")
         spans = [(at, memoryview(bytearray(size))) for at, size in ((4, 3), (0, 0), (0, 5), (6, 2))]
         with fs.new_random_access_file(url) as file:
-            if file.span_reader is None:
+            if not file.reads_spans:
                 pytest.skip("`read` is wrapped")
-            assert file.span_reader(file.open_handle().value, spans[:3]) == 8
+            assert file.call("read_spans", spans[:3]) == 8
             assert [bytes(buffer) for _, buffer in spans[:3]] == [b"ent", b"", b"conte"]
-            assert file.span_reader(file.open_handle().value, spans) < 10
+            assert file.call("read_spans", spans) < 10
 
     def test_a_map_is_private_and_outlives_its_file(self, fs: Filesystem, url: str) -> None:
         self.require(fs, "map_open_file")

@@ -15,14 +15,6 @@ from tffs.vfs.transfer import copy_between
 _NOT_NAMES = ("", ".", "..")
 
 
-def path_exists(fs: Dispatcher, url: str) -> None:
-    fs.stat(url)
-
-
-def is_directory(fs: Dispatcher, url: str) -> bool:
-    return fs.stat(url).is_directory
-
-
 def get_file_size(fs: Dispatcher, url: str) -> int:
     statistics = fs.stat(url)
     if statistics.is_directory:
@@ -216,13 +208,18 @@ def _without_final_slash(url: str) -> str:
 
 
 BY_SLOT: dict[str, Callable[..., Any]] = {
+    "append_cost": lambda fs, url, size, appends: None,
+    "capabilities_at": lambda fs, url: {},
     "copy_file": copy_file,
     "delete_recursively": delete_recursively,
+    "file_to_replace": lambda fs, url: None,
+    "get_access": lambda fs, url: None,
     "get_file_size": get_file_size,
-    "is_directory": is_directory,
+    "is_directory": lambda fs, url: fs.stat(url).is_directory,
     "is_link": lambda fs, url: False,
     "link_file": copy_file,
-    "path_exists": path_exists,
+    "path_exists": lambda fs, url: fs.stat(url),
+    "pin_name": lambda fs, url: url,
     "recursively_create_dir": recursively_create_dir,
     "rename_file": rename_file,
     "scan_dir": scan_dir,

@@ -3,6 +3,7 @@
 It takes URLs, picks a slot or its default, and turns whatever a plugin raises into a tffs error
 that names the URL. `tffs.ops` gives each operation's contract.
 """
+# mypy: disable-error-code="no-any-return"
 
 import contextlib
 import errno
@@ -23,6 +24,7 @@ from tffs.vfs.parts import PartWriter
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_ON_OPEN_FILES = ("identify_open_file", "map_open_file", "read_spans", "stat_open_file")
 
 
 def default_translate_name(_state: object, url: str) -> str:
@@ -34,10 +36,29 @@ def default_translate_name(_state: object, url: str) -> str:
     return path[1:] if path.startswith("//") else path
 
 
+def _method(slot: str, result: Callable[[Any], _Result]) -> Callable[["Dispatcher", str], _Result]:
+    """Returns the method for a slot that takes only a path. `result` converts what it returns."""
+    return lambda fs, url: result(fs._call(slot, url))
+
+
+def _nothing(_: object) -> None:
+    pass
+
+
 class Dispatcher:
     """A method for each slot. The defaults are written against it; `Filesystem` joins the two."""
 
     _defaults: Mapping[str, Callable[..., Any]]
+
+    create_dir = _method("create_dir", _nothing)
+    delete_dir = _method("delete_dir", _nothing)
+    get_file_size = _method("get_file_size", int)
+    is_directory = _method("is_directory", bool)
+    is_link = _method("is_link", bool)
+    path_exists = _method("path_exists", _nothing)
+    pin_name = _method("pin_name", str)
+    recursively_create_dir = _method("recursively_create_dir", _nothing)
+    sync_dir = _method("sync_dir", _nothing)
 
     def __init__(self, scheme: str, plugin: Plugin, options: Mapping[str, Any]) -> None:
         options = dict(options)
@@ -53,6 +74,11 @@ class Dispatcher:
             self._disk = disk_cache.DiskTier.take_from(options, scheme, self.capabilities)
             self._state = self._ops["init"](**options)
         self.cache = cache.BlockCache(settings, self.capabilities) if settings.enabled else None
+        self._reader_ops = _slots_of(plugin.random_access_file) | {
+            slot: functools.partial(self._ops[slot], self._state)
+            for slot in _ON_OPEN_FILES
+            if self.supports(slot)
+        }
         weakref.finalize(self, self._ops["cleanup"], self._state)
 
     def __repr__(self) -> str:
@@ -64,8 +90,6 @@ class Dispatcher:
 
     def capabilities_at(self, url: str) -> Capabilities:
         """What holds for a file that is about to be written. The user's settings come first."""
-        if not self.supports("capabilities_at"):
-            return self.capabilities
         learnt = self._call("capabilities_at", url)
         return replace(self.capabilities, **{**learnt, **self._declared})
 
@@ -82,15 +106,8 @@ class Dispatcher:
         parallel.run([functools.partial(run, *numbered) for numbered in enumerate(items)], threads)
         return [results[number] for number in range(len(results))]
 
-    def pin_name(self, url: str) -> str:
-        """Returns a URL that stays at the current revision, if the back end has revisions."""
-        return str(self._call("pin_name", url)) if self.supports("pin_name") else url
-
     def append_cost(self, url: str, size: int, appends: int) -> int | None:
-        if not self.supports("append_cost"):
-            return None
-        cost: int | None = self._call("append_cost", url, size, appends)
-        return cost
+        return self._call("append_cost", url, size, appends)
 
     def new_random_access_file(self, url: str) -> RandomAccessFile:
         return self._open_for_reading("new_random_access_file", url)
@@ -102,13 +119,7 @@ class Dispatcher:
 
     def identify_open_file(self, file: RandomAccessFile) -> Hashable:
         """Returns None if the back end cannot tell."""
-        if not self.supports("identify_open_file"):
-            return None
-        with naming(file.url):
-            identity: Hashable = self._ops["identify_open_file"](
-                self._state, file.open_handle().value
-            )
-        return identity
+        return file.call("identify_open_file") if self.supports("identify_open_file") else None
 
     def digest_matches(self, file: RandomAccessFile, other: RandomAccessFile) -> bool:
         """Whether our file's version proves that another, of its size, has the same bytes."""
@@ -116,23 +127,11 @@ class Dispatcher:
         return op is not None and bool(op(self._state, file.statistics, read))
 
     def map_open_file(self, file: RandomAccessFile) -> memoryview:
-        with naming(file.url):
-            view: memoryview = self._ops["map_open_file"](self._state, file.open_handle().value)
-        return view
+        return file.call("map_open_file")
 
     def _open_for_reading(self, slot: str, url: str) -> RandomAccessFile:
-        def stat(file: Any) -> FileStatistics:
-            if not self.supports("stat_open_file"):
-                # The path may name another object by now, so its version says nothing.
-                return self.stat(url)._replace(version=None)
-            with naming(url):
-                statistics: FileStatistics = self._ops["stat_open_file"](self._state, file)
-            return statistics
-
-        handle = self._open(slot, url, self.plugin.random_access_file)
-        file = RandomAccessFile(handle, stat, self.capabilities)
-        if self.supports("read_spans") and handle.uses_own_method("read"):
-            file.span_reader = functools.partial(self._ops["read_spans"], self._state)
+        handle = Handle(url, self._reader_ops, self._call(slot, url), self)
+        file = RandomAccessFile(handle, self.stat, self.capabilities)
         if self.cache:
             version = file.statistics.version if self.supports("stat_open_file") else None
             file.cached_reader = cache.CachedReader(self.cache, self.translate_name(url), version)
@@ -152,8 +151,9 @@ class Dispatcher:
         return self._open_writable("new_appendable_file", url)
 
     def new_read_only_memory_region_from_file(self, url: str) -> memoryview:
-        table = self.plugin.read_only_memory_region
-        return view_of_region(self._open("new_read_only_memory_region_from_file", url, table))
+        region = self._call("new_read_only_memory_region_from_file", url)
+        ops = _slots_of(self.plugin.read_only_memory_region)
+        return view_of_region(Handle(url, ops, region, self))
 
     def new_upload(
         self,
@@ -183,20 +183,17 @@ class Dispatcher:
         writer.after_commit += after_commit
         return writer
 
+    def stat(self, url: str) -> FileStatistics:
+        return self._call("stat", url)
+
     def get_access(self, url: str) -> Access | None:
         """Returns None for a missing file, and where the back end has no such notion."""
-        return self._call("get_access", url) if self.supports("get_access") else None
+        return self._call("get_access", url)
 
     def read_file(self, url: str) -> bytearray:
         """A small file's content, fresh from storage."""
         with self.new_random_access_file(url) as file:
             return file.read(0, file.size, bulk=True)
-
-    def create_dir(self, url: str) -> None:
-        self._call("create_dir", url)
-
-    def recursively_create_dir(self, url: str) -> None:
-        self._call("recursively_create_dir", url)
 
     def delete_file(self, url: str) -> None:
         self._call("delete_file", url)
@@ -205,9 +202,6 @@ class Dispatcher:
     def delete_if_version(self, url: str, version: str) -> None:
         self._call("delete_if_version", url, version)
         self.forget(url)
-
-    def delete_dir(self, url: str) -> None:
-        self._call("delete_dir", url)
 
     def delete_recursively(self, url: str) -> None:
         try:
@@ -224,9 +218,6 @@ class Dispatcher:
 
     def link_file(self, source: str, target: str) -> None:
         self._call_on_pair("link_file", source, target)
-
-    def path_exists(self, url: str) -> None:
-        self._call("path_exists", url)
 
     def exists(self, url: str) -> bool:
         """False only if the back end says that the path is missing. An outage raises."""
@@ -284,16 +275,6 @@ class Dispatcher:
         with naming(f"{self.scheme}://"):
             return list(self._ops["paths_exist"](self._state, [*map(self.translate_name, urls)]))
 
-    def stat(self, url: str) -> FileStatistics:
-        statistics: FileStatistics = self._call("stat", url)
-        return statistics
-
-    def is_directory(self, url: str) -> bool:
-        return bool(self._call("is_directory", url))
-
-    def get_file_size(self, url: str) -> int:
-        return int(self._call("get_file_size", url))
-
     def translate_name(self, url: str) -> str:
         try:
             return str(self._translate_name(self._state, url))
@@ -304,12 +285,10 @@ class Dispatcher:
         return list(self._call("get_children", url))
 
     def scan_dir(self, url: str, name_prefix: str = "") -> dict[str, bool]:
-        children: dict[str, bool] = self._call("scan_dir", url, name_prefix)
-        return children
+        return self._call("scan_dir", url, name_prefix)
 
     def stat_entries(self, url: str, recursive: bool = False) -> dict[str, FileStatistics]:
-        entries: dict[str, FileStatistics] = self._call("stat_entries", url, recursive)
-        return entries
+        return self._call("stat_entries", url, recursive)
 
     def cache_statistics(self) -> cache.Statistics:
         """A snapshot of the block cache's counters; all zero if it is off."""
@@ -339,25 +318,13 @@ class Dispatcher:
                 stack.enter_context(self._call("lock_dir", url))
             yield
 
-    def sync_dir(self, url: str) -> None:
-        self._call("sync_dir", url)
-
-    def is_link(self, url: str) -> bool:
-        return bool(self._call("is_link", url))
-
     def open_raw(self, url: str, mode: str) -> RawIOBase:
-        stream: RawIOBase = self._call("open_raw", url, mode)
-        return stream
+        return self._call("open_raw", url, mode)
 
     def _open_writable(self, slot: str, url: str) -> WritableFile:
-        handle = self._open(slot, url, self.plugin.writable_file)
+        handle = Handle(url, _slots_of(self.plugin.writable_file), self._call(slot, url), self)
         self._drop_blocks(url)
         return WritableFile(handle, functools.partial(self._drop_blocks, url))
-
-    def _open(self, slot: str, url: str, table: OpTable | None) -> Handle:
-        value = self._call(slot, url)
-        assert table is not None  # Registration refuses an opener without its table.
-        return Handle(url, table, value, self)
 
     def _call_on_pair(self, slot: str, source: str, target: str) -> None:
         self._call(slot, source, self.translate_name(target) if self.supports(slot) else target)
@@ -377,6 +344,10 @@ class Dispatcher:
         except Exception as error:
             raise errors.translate(error, url)
         raise errors.UnimplementedError(f"the {self.scheme}:// filesystem has no {slot}", url)
+
+
+def _slots_of(table: OpTable | None) -> dict[str, Callable[..., Any]]:
+    return table.filled_slots() if table else {}
 
 
 @contextlib.contextmanager

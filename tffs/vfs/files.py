@@ -2,60 +2,58 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tffs import errors
-from tffs.ops import Bytes, Capabilities, FileStatistics, OpTable, Span
+from tffs.ops import Bytes, Capabilities, FileStatistics, Span
 from tffs.runtime import parallel
 from tffs.vfs.cache import CachedReader
 from tffs.vfs.disk_cache import Entry
 
+_Ops = Mapping[str, Callable[..., Any]]
+
 
 class Handle:
-    """A plugin's object and its table. `cleanup` runs once, when the last reference is gone.
+    """A plugin's object and its slots. `cleanup` runs once, when the last reference is gone.
 
     A call in progress holds a reference, so closing a file never pulls it from under a read.
     """
 
-    def __init__(self, url: str, table: OpTable, value: Any, owner: object) -> None:
+    def __init__(self, url: str, ops: _Ops, value: Any, owner: object) -> None:
+        """`owner` is the filesystem, which must outlive its files."""
         self.url = url
-        self.table = table
+        self.ops = ops
         self.value = value
-        self.release = weakref.finalize(self, _clean_up, table, value, owner)
-
-    def uses_own_method(self, slot: str) -> bool:
-        """Whether a slot is the object's method of that name, and so no other plugin wraps it."""
-        return getattr(self.table, slot) is getattr(type(self.value), slot, None)
+        self.release = weakref.finalize(self, lambda _owner: ops["cleanup"](value), owner)
 
     def call(self, slot: str, *arguments: Any) -> Any:
-        op = getattr(self.table, slot)
-        if op is None:
+        if slot not in self.ops:
             raise errors.UnimplementedError(f"this filesystem's files have no {slot}", self.url)
         try:
-            return op(self.value, *arguments)
+            return self.ops[slot](self.value, *arguments)
         except Exception as error:
             raise errors.translate(error, self.url)
         finally:
             del self  # A traceback must not delay the cleanup.
 
 
-def _clean_up(table: Any, value: Any, _owner: object) -> None:
-    """`_owner` is the filesystem, held here so that it outlives its files."""
-    table.cleanup(value)
-
-
 class _OpenFile:
     def __init__(self, handle: Handle) -> None:
         self.url = handle.url
+        self._ops = handle.ops
         self._handle: Handle | None = handle
 
     @property
     def closed(self) -> bool:
         return self._handle is None
 
-    def open_handle(self) -> Handle:
+    def call(self, slot: str, *arguments: Any) -> Any:
+        """Runs one of the plugin's slots on this file."""
+        return self._open_handle().call(slot, *arguments)
+
+    def _open_handle(self) -> Handle:
         handle = self._handle
         if handle is None:
             raise errors.FailedPreconditionError("the file is closed", self.url)
@@ -69,19 +67,24 @@ class RandomAccessFile(_OpenFile):
     """A file open for reading, from any number of threads."""
 
     def __init__(
-        self, handle: Handle, stat: Callable[[Any], FileStatistics], capabilities: Capabilities
+        self, handle: Handle, stat: Callable[[str], FileStatistics], capabilities: Capabilities
     ) -> None:
         super().__init__(handle)
         self._capabilities = capabilities
         self._stat = stat
         self.cached_reader: CachedReader | None = None
         self.disk_entry: Entry | None = None
-        self.span_reader: Callable[[Any, Sequence[Span]], int] | None = None
+        is_wrapped = handle.ops.get("read") is not getattr(type(handle.value), "read", None)
+        self.reads_spans = "read_spans" in handle.ops and not is_wrapped
+        """False too if another plugin has wrapped `read`, which `read_spans` would pass by."""
 
     @cached_property
     def statistics(self) -> FileStatistics:
         """The file as it was when first asked."""
-        return self._stat(self.open_handle().value)
+        if "stat_open_file" in self._ops:
+            return cast(FileStatistics, self.call("stat_open_file"))
+        # The path may name another object by now, so its version says nothing.
+        return self._stat(self.url)._replace(version=None)
 
     @property
     def size(self) -> int:
@@ -109,10 +112,10 @@ class RandomAccessFile(_OpenFile):
 
         def fetch(start: int) -> None:
             piece = buffer[start : start + step]
-            if start < min(ends) and (count := self._fetch_range(offset + start, piece)) < len(
-                piece
-            ):
-                ends.append(start + count)
+            if start < min(ends):
+                count = self._fetch_range(offset + start, piece)
+                if count < len(piece):
+                    ends.append(start + count)
 
         parallel.run([partial(fetch, start) for start in range(0, len(buffer), step)], threads)
         return min(ends)
@@ -129,7 +132,7 @@ class RandomAccessFile(_OpenFile):
     def _read_plugin(self, offset: int, buffer: memoryview) -> int:
         filled, wanted = 0, len(buffer)
         while filled < wanted:
-            count = self.open_handle().call("read", offset + filled, buffer[filled:])
+            count = self.call("read", offset + filled, buffer[filled:])
             if not isinstance(count, int) or not 0 <= count <= wanted - filled:
                 raise errors.InternalError(f"the plugin's read returned {count!r}", self.url)
             if count == 0:
@@ -143,12 +146,10 @@ class RandomAccessFile(_OpenFile):
 
     def read_spans(self, spans: Sequence[Span]) -> None:
         """As `read_exactly` for each, in one call if the plugin has that."""
-        if self.span_reader and self.disk_entry is None:
-            handle = self.open_handle()  # Held, so that a `close` meanwhile does not clean it up.
-            with contextlib.suppress(OSError):  # The single reads raise it, with the file's name.
-                if self.span_reader(handle.value, spans) == sum(len(data) for _, data in spans):
+        if self.reads_spans and self.disk_entry is None:
+            with contextlib.suppress(errors.TffsError):  # The single reads then decide.
+                if self.call("read_spans", spans) == sum(len(data) for _, data in spans):
                     return
-            del handle  # A traceback must not delay the cleanup.
         for offset, buffer in spans:
             self.read_exactly(offset, buffer)
 
@@ -192,15 +193,14 @@ class WritableFile(_OpenFile):
         self._write("append", memoryview(data).cast("B"))
 
     def tell(self) -> int:
-        position: int = self.open_handle().call("tell")
-        return position
+        return int(self.call("tell"))
 
     def flush(self) -> None:
         self._write("flush")
         self._on_change()
 
     def sync(self) -> None:
-        self._write("sync" if getattr(self.open_handle().table, "sync", None) else "flush")
+        self._write("sync" if "sync" in self._ops else "flush")
         self._on_change()
 
     def close(self) -> None:
@@ -226,10 +226,10 @@ class WritableFile(_OpenFile):
     def _write(self, slot: str, *arguments: memoryview) -> None:
         if self._failure:
             raise self._failure
-        if slot == "flush" and not getattr(self.open_handle().table, slot):
+        if slot == "flush" and not self.closed and slot not in self._ops:
             return  # The plugin does not buffer.
         try:
-            self.open_handle().call(slot, *arguments)
+            self.call(slot, *arguments)
         except BaseException as error:
             self._failure = error
             raise

@@ -31,8 +31,7 @@ class Filesystem(Dispatcher):
     ) -> PartWriter:
         """Uses the plugin's uploads if it has any. A file that a rename replaces gets a draft."""
         if self.supports("new_upload"):
-            asks = self.supports("file_to_replace") and not exclusive
-            if not (asks and (replaced := self._call("file_to_replace", url))):
+            if exclusive or not (replaced := self._call("file_to_replace", url)):
                 return super().new_upload(url, size, exclusive, access)
             if self.capabilities_at(url).atomic_rename:
                 return self._draft_upload(replaced, size, access)
@@ -67,6 +66,5 @@ class Filesystem(Dispatcher):
             return list(self._ops["get_matching_paths"](self._state, pattern))
 
     def _draft_upload(self, url: str, size: int | None, access: Access | None) -> PartWriter:
-        return drafts.new_upload(
-            self, url, drafts.beside(url), size, access or self.get_access(url)
-        )
+        access = access or self.get_access(url)
+        return drafts.new_upload(self, url, drafts.beside(url), size, access)
