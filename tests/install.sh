@@ -58,7 +58,7 @@ for source in "$@"; do
     clone) # As the README says.
       git clone --quiet "$checkout" source
       python -m venv clone
-      (cd source && ../clone/bin/pip install --quiet --no-compile ".[all]")
+      (cd source && ../clone/bin/pip install --quiet --no-compile .)
       run_demo clone
       ;;
     sdist)
