@@ -23,6 +23,8 @@ Span = tuple[int, memoryview]
 
 
 class FileStatistics(NamedTuple):
+    """What `stat` reports of a file or a directory."""
+
     length: int
     mtime_nsec: int = 0
     is_directory: bool = False
@@ -47,11 +49,14 @@ def _do_nothing(_: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class OpTable:
+    """The base of the tables of slots. `abi` and `api` are the versions that it was written for."""
+
     abi: int = ABI_VERSION
     api: int = API_VERSION
 
     @classmethod
     def slot_names(cls) -> list[str]:
+        """Returns the names of the table's slots, in order."""
         return [field.name for field in fields(cls) if field.name not in ("abi", "api")]
 
     @classmethod
@@ -68,6 +73,7 @@ class OpTable:
         return cls(**found | slots)
 
     def filled_slots(self) -> dict[str, Callable[..., Any]]:
+        """Returns the slots that are not None, by name."""
         return {name: op for name in self.slot_names() if (op := getattr(self, name)) is not None}
 
 
@@ -113,6 +119,8 @@ class FilesystemOps(OpTable):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomAccessFileOps(OpTable):
+    """Operations on a file that is open for reading."""
+
     cleanup: Callable[[Any], None] | None = None
     """Required. Runs once, after the last read has returned."""
     read: Callable[[Any, int, memoryview], int] | None = None
