@@ -22,7 +22,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import enclosure, identify, paths, registry, zips
+from tffs.checkpoint.formats import enclosure, identify, paths, registry, zip_entries, zips
 from tffs.checkpoint.formats.window import Window
 from tffs.ops import Bytes, FileStatistics, Plugin
 from tffs.registry import filesystem_for, mount
@@ -38,7 +38,7 @@ _STEP = 32 << 20
 _MAX_LINKS = 8
 _SMALL_SIZE = 256 << 10  # Verifying such a member costs about as much as one request.
 _MALFORMED = (
-    *(*zips.MALFORMED, tarfile.TarError, zlib.error),
+    *(*zip_entries.MALFORMED, tarfile.TarError, zlib.error),
     *(EOFError, IndexError, RecursionError),
 )
 

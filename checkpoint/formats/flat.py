@@ -159,7 +159,7 @@ class FlatCheckpoint(OpenCheckpoint):
         return [Piece(name, self._dtypes[row], boxes.whole(self._shapes[row]), self._locate(name))]
 
     def columns(self, names: Sequence[str], max_size: int) -> Columns:
-        return columns_of(((self.info(name), self._locate(name)) for name in names), max_size)
+        return columns_of(((*self.info(n)[1:3], self._locate(n)) for n in names), max_size)
 
     def _locate(self, name: str) -> Extent | Array:
         if self._graph and name == OBJECT_GRAPH_KEY:
@@ -167,14 +167,15 @@ class FlatCheckpoint(OpenCheckpoint):
         return self._extent(self._rows[name])
 
 
-def columns_of(tensors: Iterable[tuple[TensorInfo, Any]], max_size: int) -> Columns:
-    """Takes each tensor with its location, and keeps those that suit `Columns`."""
+def columns_of(tensors: Iterable[tuple[DType, Shape, Any]], max_size: int) -> Columns:
+    """Takes each tensor's dtype, shape and location, and keeps those that suit `Columns`."""
     numbers: dict[str, int] = {}
-    infos, rows = [], []
-    for position, (info, extent) in enumerate(tensors):
-        is_extent = info.dtype.size and isinstance(extent, Extent)
+    kinds, shapes, rows = [], [], []
+    for position, (dtype, shape, extent) in enumerate(tensors):
+        is_extent = dtype.size and isinstance(extent, Extent)
         if is_extent and extent.size <= max_size and extent.is_plain:
-            infos.append(info)
+            kinds.append(dtype)
+            shapes.append(shape)
             rows.append((position, numbers.setdefault(extent.url, len(numbers)), *extent[1:5]))
     positions, files, offsets, sizes, sums, initials = np.array(rows, np.int64).reshape(-1, 6).T
     return Columns(
@@ -184,7 +185,7 @@ def columns_of(tensors: Iterable[tuple[TensorInfo, Any]], max_size: int) -> Colu
         sizes,
         sums,
         initials,
-        np.fromiter((info.dtype for info in infos), object, len(infos)),
-        lambda some: [infos[row].shape for row in some.tolist()],
+        np.fromiter(kinds, object, len(kinds)),
+        lambda some: [shapes[row] for row in some.tolist()],
         dict(enumerate(numbers)),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import identify, paths, probing, registry
+from tffs.checkpoint.formats import identify, paths, probing, registry, zip_entries
 from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
 
@@ -160,12 +160,11 @@ def by_content(url: str) -> Source | None:
     """Knows a file by its first bytes, and a zip archive by its members' names."""
     format = registry.by_magic(head_of(url))
     if format is registry.ZIP:
-        from tffs.checkpoint.formats import zips  # With `zipfile`, it is slow to import.
-
         with filesystem_for(url).new_random_access_file(url) as file:
             try:
-                format = registry.by_zip_members(zips.Directory(Window(file)).entries) or format
-            except zips.MALFORMED:
+                names = [entry.name for entry in zip_entries.read_entries(Window(file))]
+                format = registry.by_zip_members(names) or format
+            except zip_entries.MALFORMED:
                 format = registry.by_name(url) or format
     return Source(url, file_format=format) if format else None
 

@@ -185,14 +185,14 @@ class NestedCheckpoint(OpenCheckpoint):
         return [Piece(name, dtype, box, location) for box, location in self.locate(name)]
 
     def columns(self, names: Sequence[str], max_size: int) -> Columns | None:
-        def located(name: str) -> tuple[TensorInfo, Any]:
-            info = self.info(name)
+        def located(name: str) -> tuple[DType, Shape, Any]:
+            leaf = self._leaves[name]
             try:
-                parts = self.locate(name) if info.nbytes <= max_size else ()
+                parts = self.locate(name)
             except (errors.DataLossError, errors.UnimplementedError):
                 parts = ()  # The planned read reports it.
-            is_whole = len(parts) == 1 and parts[0][0].shape == info.shape
-            return info, parts[0][1] if is_whole else None
+            is_whole = len(parts) == 1 and parts[0][0].shape == leaf.shape
+            return leaf.dtype, leaf.shape, parts[0][1] if is_whole else None
 
         return columns_of(map(located, names), max_size)
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tffs import errors
-from tffs.checkpoint.formats import identify, zips
+from tffs.checkpoint.formats import identify, zip_entries, zips
 from tffs.checkpoint.formats.crc import ZIP_CRC32
 from tffs.checkpoint.formats.flat import Export, FlatCheckpoint, NewFile, Note, Stored, unreadable
 from tffs.checkpoint.formats.listing import Source
@@ -67,7 +67,7 @@ class NpzCheckpoint(FlatCheckpoint):
         self.url = url
         self._unpacker = zips.Unpacker()
         file = self.open_files.get(url)
-        with identify.parsing(file, self.format, ".npz file", zips.MALFORMED):
+        with identify.parsing(file, self.format, ".npz file", zip_entries.MALFORMED):
             stored, note = [], None
             for member in zips.Directory(Window(file)).members():
                 if member.name != _NOTE_NAME + _MEMBER_SUFFIX:

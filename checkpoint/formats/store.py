@@ -211,6 +211,8 @@ class OpenCheckpoint(ABC):
     """Whether a tensor of an unreadable dtype is one piece, which can be read as bytes."""
     verifies_when_decoding = True
     """Whether each `Extent.decode` has a checksum to verify."""
+    postponed_checks: Iterable[Callable[[], object]] = ()
+    """Each verifies an archive member that opening read only a part of."""
     has_numbered_layers = False
     """Whether Keras made the names, which differ each time that a process builds the model."""
 
@@ -265,8 +267,10 @@ class OpenCheckpoint(ABC):
         for request in requests:
             request.deliver(request.piece.location)
 
-    def verify_enclosing(self, filled: Sequence[Request]) -> None:  # noqa: B027 - optional
+    def verify_enclosing(self, filled: Sequence[Request]) -> None:
         """Raises unless a checksum that covers many pieces at once holds. Follows each read."""
+        for check in self.postponed_checks:
+            check()
 
     def check_current(self) -> None:
         """Raises `ReplacedError` if the checkpoint was overwritten since it was opened."""

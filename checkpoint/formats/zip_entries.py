@@ -11,6 +11,8 @@ from tffs.checkpoint.formats.window import Window
 
 MAX_END_SIZE = 22 + 0xFFFF
 """The record that ends an archive, with the longest comment."""
+MALFORMED = struct.error, ValueError, OverflowError
+"""What parsing raises for a file that is not a sound archive."""
 
 _END = struct.Struct("<10xHII2x")  # The number of members, and the list's size and offset.
 _END_64 = struct.Struct("<4s28xQQQ4s16x")  # The same, and the locator that leads to `_END`.
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
     size: int
 
 
-def read_entries(window: Window, tail_size: int) -> list[Entry]:
+def read_entries(window: Window, tail_size: int = MAX_END_SIZE) -> list[Entry]:
     """Returns them in the order of the file. `tail_size` bytes of the end come in one read."""
     count, start, end = _find_list(window, tail_size)
     window.seek(start)

@@ -24,8 +24,6 @@ from tffs.vfs.files import RandomAccessFile
 
 MAX_DEFLATE_RATIO = 1032
 """The most that deflate can achieve. Methods that expand further are not read."""
-MALFORMED = struct.error, ValueError, OverflowError
-"""What `Directory` raises for a file that is not a sound archive."""
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Ends in the sizes of the name and the extras after it.
 _MAX_IN_MEMORY = 4 << 20

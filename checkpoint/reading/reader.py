@@ -9,7 +9,7 @@ import numpy as np
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import paths, probing
+from tffs.checkpoint.formats import enclosure, paths, probing
 from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.progress import Meter, Progress, is_logged, log_done
 from tffs.checkpoint.formats.store import (
@@ -321,8 +321,14 @@ class TensorSlicer:
         return f"<TensorSlicer {self._name!r}: {self.dtype} {list(self.shape)}>"
 
 
-@probing.reusing_found_files()
 def _open_store(path: uri.PathLike, verify: bool) -> tuple[OpenCheckpoint, str]:
+    with probing.reusing_found_files(), enclosure.postponing() as checks:
+        store, prefix = _find_and_open(path, verify)
+    store.postponed_checks = list(checks.values())
+    return store, prefix
+
+
+def _find_and_open(path: uri.PathLike, verify: bool) -> tuple[OpenCheckpoint, str]:
     """A trainer can prune a folder's latest checkpoint between finding it and opening it."""
     source = sources.resolve(path)
     while True:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from tffs import errors
-from tffs.checkpoint.formats import identify, registry, shards, zips
+from tffs.checkpoint.formats import identify, registry, shards, zip_entries, zips
 from tffs.checkpoint.formats.crc import ZIP_CRC32
 from tffs.checkpoint.formats.enclosure import Enclosure
 from tffs.checkpoint.formats.keras import hdf5, naming
@@ -24,7 +24,7 @@ from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
-_MALFORMED = (*hdf5.MALFORMED, *zips.MALFORMED, *shards.MALFORMED)
+_MALFORMED = (*hdf5.MALFORMED, *zip_entries.MALFORMED, *shards.MALFORMED)
 
 
 def open_source(source: Source, verify: bool) -> "KerasCheckpoint":

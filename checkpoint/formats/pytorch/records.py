@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tffs import errors
-from tffs.checkpoint.formats import identify, zips
+from tffs.checkpoint.formats import identify, zip_entries, zips
 from tffs.checkpoint.formats.pytorch import opcodes, unpickler
 from tffs.checkpoint.formats.pytorch.tensors import Tensor, storage_of
 from tffs.checkpoint.formats.pytorch.unpickler import Budget
@@ -28,7 +28,6 @@ from tffs.checkpoint.formats.store import (
     check_sharing,
 )
 from tffs.checkpoint.formats.window import Window
-from tffs.checkpoint.formats.zip_entries import MAX_END_SIZE
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.vfs.files import RandomAccessFile
 
@@ -46,7 +45,9 @@ KnownPickles = dict[bytes, tuple[Any, dict[str, int]]]
 def parsing(file: RandomAccessFile, format_name: str, what: str) -> Iterator[None]:
     """Turns whatever malformed content raises into an error that names the file."""
     try:
-        with identify.parsing(file, format_name, what, (*unpickler.MALFORMED, *zips.MALFORMED)):
+        with identify.parsing(
+            file, format_name, what, (*unpickler.MALFORMED, *zip_entries.MALFORMED)
+        ):
             yield
     except RecursionError:
         raise errors.ResourceExhaustedError("its values are nested too deeply", file.url) from None
@@ -59,7 +60,7 @@ class Record:
         self,
         window: Window,
         budget: Budget,
-        tail_size: int = MAX_END_SIZE,
+        tail_size: int = zip_entries.MAX_END_SIZE,
         known: KnownPickles | None = None,
     ) -> None:
         """Records that share `known` get the same value for the same pickle. Its storages then
@@ -87,7 +88,7 @@ class Record:
             names = {f"{self._folder}data/{key}": key for key in self._sizes}
             try:
                 found = self._find(names)
-            except zips.MALFORMED as error:
+            except zip_entries.MALFORMED as error:
                 self._fault = str(error)  # Or verifying would search again for each tensor.
                 raise
             self._members = {names[member.name]: member for member in found}

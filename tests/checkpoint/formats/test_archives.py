@@ -106,6 +106,32 @@ def test_the_archives_checksum_guards_a_format_without_one(folder, kind):
     assert checkpoint.verify(path)
 
 
+def test_a_stored_member_lists_unverified_but_gives_no_value_so(folder):
+    """Flax's numbers are read with its headers, so no later read would pass the damage."""
+    serialization = pytest.importorskip("flax.serialization")
+    (folder / "m.msgpack").write_bytes(serialization.to_bytes({"step": 7, **TENSORS}))
+    path = pack(folder, "stored.zip")
+    path.write_bytes(path.read_bytes().replace(b"step\7", b"step\6"))
+    with checkpoint.load_checkpoint(path) as reader:
+        assert list(reader) == ["b", "step", "w"]
+        with pytest.raises(errors.DataLossError, match="checksum"):
+            reader.get_tensor("step")
+    for use in checkpoint.load_tree, lambda path: checkpoint.copy(path, f"{folder}/copy/"):
+        with pytest.raises(errors.DataLossError, match="checksum"):
+            use(path)
+
+
+def test_a_stored_bundle_is_read_in_parts_under_its_own_checksums(folder, reads):
+    checkpoint.save(folder / "m", {"a": noise(10), "w": noise(2000, 1000)})
+    path = pack(folder, "stored.zip")
+    flip_byte(path, path.stat().st_size // 2)
+    assert np.array_equal(checkpoint.load_variable(f"counted://{path}", "a"), noise(10))
+    assert sum(reads) < 0.05 * path.stat().st_size
+    for use in checkpoint.load, lambda path: checkpoint.copy(path, f"{folder}/copy/"):
+        with pytest.raises(errors.DataLossError, match="checksum"):
+            use(path)
+
+
 @KINDS
 def test_a_cut_archive_is_damaged(folder, kind):
     checkpoint.save(folder / "a.npz", TENSORS)

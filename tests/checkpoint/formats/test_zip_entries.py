@@ -4,12 +4,12 @@ import zipfile
 
 import pytest
 
-from tffs.checkpoint.formats import paths, zip_entries
+from tffs.checkpoint.formats import probing, zip_entries
 from tffs.checkpoint.formats.window import Window
 
 
 def entries_of(path):
-    with paths.open_file(str(path)) as file:
+    with probing.open_file(str(path)) as file:
         return zip_entries.read_entries(Window(file), zip_entries.MAX_END_SIZE)
 
 
