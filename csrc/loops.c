@@ -1,6 +1,6 @@
 /* The per-record loops of a checkpoint index. In Python each costs microseconds a record, which is
  * the whole time that TensorFlow needs to load a small tensor. Every input is untrusted.
- * loops.h states the contracts. */
+ * The last loop copies a snapshot. loops.h states the contracts. */
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -209,5 +209,13 @@ void encode_entries(const Entry *entries, int64_t count, const int64_t *dims, co
       at = put_fixed32(put_varint(at, TAG(CHECKSUM, FIXED32)), (uint64_t)entry->checksum);
     at = put_bytes(at, extras + extra_bounds[i], extra_bounds[i + 1] - extra_bounds[i]);
     bounds[i + 1] = at - out;
+  }
+}
+
+void copy_spans(char *memory, const Span *spans, int64_t count, int64_t start, int64_t stop) {
+  for (const Span *span = spans; span < spans + count; span++) {
+    int64_t from = span->offset > start ? span->offset : start;
+    int64_t to = span->offset + span->size < stop ? span->offset + span->size : stop;
+    if (from < to) memcpy(memory + from, span->buffer + (from - span->offset), (size_t)(to - from));
   }
 }

@@ -43,6 +43,10 @@ typedef struct {
   char *buffer;
 } Span;
 
+/* Copies each span's buffer to its offset in `memory`, but only what falls in [start, stop). From
+ * Python, each copy could wait 5 ms to get the GIL back. */
+void copy_spans(char *memory, const Span *spans, int64_t count, int64_t start, int64_t stop);
+
 /* Reads each span in turn, until one is short or fails, and returns the bytes read in all. With
  * `in_huge_pages`, stretches of BULK_SIZE or more that are not cached yet get cached in huge pages.
  * `finished` gets CLOCK_MONOTONIC's seconds at the end. It is in page_cache.c, as is the next. */

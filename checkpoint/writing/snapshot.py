@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tffs import errors
+from tffs._loops import ffi, lib
 from tffs.checkpoint.formats.bundle.layout import ALIGNMENT
+from tffs.checkpoint.formats.store import bytes_of
 from tffs.checkpoint.tensors import boxes, dtypes, ties
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.checkpoint.tensors.frameworks import is_dask_array_type
@@ -18,7 +20,9 @@ from tffs.runtime import parallel
 from tffs.runtime.memory import advise
 
 _SMALL_SIZE = 64 << 10
+_MAX_COPIED_WITH_GIL = 500  # Elements. NumPy releases the GIL to copy more.
 _PIECE_SIZE = 16 << 20
+_MAX_SHARE_SIZE = 256 << 20  # Ctrl-C waits for the copy of one share.
 _MAX_THREADS = 16
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIqQefd"))
 
@@ -44,7 +48,7 @@ class Snapshots:
         """Copies a flat mapping."""
         names, values = list(tensors), list(tensors.values())
         copies: list[Any] = [
-            value.copy()
+            (value.copy() if value.size <= _MAX_COPIED_WITH_GIL else _copy_small(value))
             if type(value) is np.ndarray and value.nbytes < _SMALL_SIZE and value.dtype in _PLAIN
             else None
             for value in values
@@ -60,8 +64,10 @@ class Snapshots:
                 copies[number] = _copy_lazy(value)
                 if copies[number] is None:
                     array = _as_array(value)
-                    if array.nbytes < _SMALL_SIZE or array.dtype.hasobject:
+                    if array.dtype.hasobject:
                         copies[number] = array.copy()
+                    elif array.nbytes < _SMALL_SIZE:
+                        copies[number] = _copy_small(array)
                     else:
                         large[number] = array
             except errors.TffsError as error:
@@ -109,18 +115,32 @@ def _is_large_stream(value: Any) -> bool:
     return is_stream and _size_of(value) >= _SMALL_SIZE
 
 
+def _copy_small(array: Array) -> Array:
+    """Keeps the GIL, since getting it back from a busy thread takes 5 ms."""
+    return np.ndarray(array.shape, array.dtype, array.tobytes())
+
+
 def _copy_into(memory: mmap.mmap, values: Iterable[tuple[str, Array | Chunked]]) -> list[Array]:
-    copies, tasks, offset = [], [], 0
+    """Each thread copies its share of the contiguous arrays in one call, which needs no GIL."""
+    copies, spans, tasks, offset = [], [], [], 0
     for name, value in values:
         dtype = dtypes.as_dtype(value.dtype).dtype if isinstance(value, Chunked) else value.dtype
         copies.append(copy := np.ndarray(value.shape, dtype, memory, offset))
-        offset += _padded_size(value)
         if isinstance(value, Chunked):  # On this thread, whose device and stream are the user's.
             _drain(name, value.chunks, copy)
-            continue
-        for box in boxes.split(boxes.whole(value.shape), value.itemsize, _PIECE_SIZE):
-            tasks.append(partial(np.copyto, copy[box.slices], value[box.slices]))
-    parallel.run(tasks, min(parallel.cpu_count(), _MAX_THREADS))
+        elif value.flags.c_contiguous:
+            spans.append((offset, value.nbytes, ffi.from_buffer(bytes_of(value))))
+        else:
+            for box in boxes.split(boxes.whole(value.shape), value.itemsize, _PIECE_SIZE):
+                tasks.append(partial(np.copyto, copy[box.slices], value[box.slices]))
+        offset += _padded_size(value)
+    threads = min(parallel.cpu_count(), _MAX_THREADS)
+    share = min(max(_PIECE_SIZE, -(-offset // threads)), _MAX_SHARE_SIZE)
+    copy_part = partial(
+        lib.copy_spans, ffi.from_buffer(memory), ffi.new("Span[]", spans), len(spans)
+    )
+    tasks += [partial(copy_part, start, start + share) for start in range(0, offset, share)]
+    parallel.run(tasks, threads)
     return copies
 
 

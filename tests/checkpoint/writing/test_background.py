@@ -36,6 +36,8 @@ def test_later_changes_do_not_reach_the_checkpoint(held):
     large = np.arange(6_000_000, dtype=np.float32).reshape(2000, 3000)
     arrays = {"large": large, "transposed": large.T, "swapped": large[:99].astype(">f4")}
     arrays |= {"small": np.ones(3), "text": np.array([bytearray(b"ab"), "c"], object)}
+    arrays |= {"odd": np.arange(70_001, dtype=np.uint8), "empty": np.ones((0, 3))}
+    arrays |= {"after": -large[:1500], "small, transposed": large[:5, :7].T, "one": np.array(7)}
     expected = {name: array.copy() for name, array in arrays.items() if name != "text"}
     row, metadata = np.zeros((1, 2)), {"history": [1]}
     rows = (np.add(row, 1, out=row) for _ in range(2))
