@@ -48,8 +48,8 @@ class Snapshots:
         """Copies a flat mapping."""
         names, values = list(tensors), list(tensors.values())
         copies: list[Any] = [
-            (value.copy() if value.size <= _MAX_COPIED_WITH_GIL else _copy_small(value))
-            if type(value) is np.ndarray and value.nbytes < _SMALL_SIZE and value.dtype in _PLAIN
+            (value.copy() if value.size <= _MAX_COPIED_WITH_GIL else _copy_if_small(value))
+            if type(value) is np.ndarray and value.dtype in _PLAIN
             else None
             for value in values
         ]
@@ -64,11 +64,10 @@ class Snapshots:
                 copies[number] = _copy_lazy(value)
                 if copies[number] is None:
                     array = _as_array(value)
-                    if array.dtype.hasobject:
-                        copies[number] = array.copy()
-                    elif array.nbytes < _SMALL_SIZE:
-                        copies[number] = _copy_small(array)
-                    else:
+                    copies[number] = (
+                        array.copy() if array.dtype.hasobject else _copy_if_small(array)
+                    )
+                    if copies[number] is None:
                         large[number] = array
             except errors.TffsError as error:
                 raise error.at(tensor=str(names[number]))
@@ -115,9 +114,10 @@ def _is_large_stream(value: Any) -> bool:
     return is_stream and _size_of(value) >= _SMALL_SIZE
 
 
-def _copy_small(array: Array) -> Array:
+def _copy_if_small(array: Array) -> Array | None:
     """Keeps the GIL, since getting it back from a busy thread takes 5 ms."""
-    return np.ndarray(array.shape, array.dtype, array.tobytes())
+    is_small = array.nbytes < _SMALL_SIZE
+    return np.ndarray(array.shape, array.dtype, array.tobytes()) if is_small else None
 
 
 def _copy_into(memory: mmap.mmap, values: Iterable[tuple[str, Array | Chunked]]) -> list[Array]:
