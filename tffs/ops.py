@@ -224,8 +224,11 @@ class ExtensionOps(OpTable):
 
     `tffs.open` and `GFile` then use it in place of the file tables.
     """
-    open_file: Callable[[Any, str], Any] | None = None
-    """As `new_random_access_file`, but a directory may count as missing, if that is cheaper."""
+    open_file: Callable[[Any, str, int], Any] | None = None
+    """As `new_random_access_file`, but a directory may count as missing, if that is cheaper.
+
+    It takes how many of the first bytes are likely to be read, which the same request may bring.
+    """
     identify_open_file: Callable[[Any, Any], Hashable] | None = None
     """Returns a value that differs for a file that has replaced this one, on this host."""
     map_open_file: Callable[[Any, Any], memoryview] | None = None

@@ -104,8 +104,8 @@ class BucketClient(Protocol):
 
     def head(self, key: Key) -> Head: ...
 
-    def open(self, key: Key) -> Head:
-        """As `head`, with the object's first bytes if the same request can bring them."""
+    def open(self, key: Key, size: int) -> Head:
+        """As `head`, with the object's first `size` bytes if the same request can bring them."""
         return self.head(key)
 
     def read(self, key: Key, version: str, offset: int, buffer: memoryview) -> None:

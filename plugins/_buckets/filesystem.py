@@ -142,10 +142,10 @@ class ObjectFilesystem:
     def new_random_access_file(self, path: str) -> PinnedReader:
         return self._objects.reader(_key(path), Head(self._stat_file(path)))
 
-    def open_file(self, path: str) -> PinnedReader:
+    def open_file(self, path: str, size: int) -> PinnedReader:
         key = _key(path)
         with _unless_missing():
-            if key.name and not (head := self._objects.open(key)).statistics.is_directory:
+            if key.name and not (head := self._objects.open(key, size)).statistics.is_directory:
                 return self._objects.reader(key, head)
         if not self.client_class.open_finds_missing_bucket:
             self._has_children(path)  # A listing does.

@@ -30,8 +30,8 @@ class Objects:
     def head(self, key: Key) -> Head:
         return self._look(self.client.head, key)
 
-    def open(self, key: Key) -> Head:
-        return self._look(self.client.open, key)
+    def open(self, key: Key, size: int) -> Head:
+        return self._look(functools.partial(self.client.open, size=size), key)
 
     def version(self, key: Key) -> str | None:
         try:

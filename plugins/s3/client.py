@@ -30,7 +30,6 @@ from tffs.plugins.s3.repeats import PartRequests, RangeRequests
 from tffs.plugins.s3.sending import Body
 from tffs.plugins.s3.settings import OPTION_NAMES, extra_parameters, new_client
 
-_FIRST_READ_SIZE = 128 << 10  # Holds the index of some 2,000 tensors.
 _COPY_PART_SIZE = 128 << 20
 _PARALLEL_COPY_SIZE = 32 << 20  # One part is copied no faster than one connection carries it.
 _APPEND_COST = 2 << 10  # The XML of its requests and replies.
@@ -91,8 +90,8 @@ class S3Client(BucketClient):
         headers = reply["ResponseMetadata"]["HTTPHeaders"]
         return _head_of(headers, field_of(reply, "ContentLength"))
 
-    def open(self, key: Key) -> Head:
-        buffer = memoryview(bytearray(_FIRST_READ_SIZE))
+    def open(self, key: Key, size: int) -> Head:
+        buffer = memoryview(bytearray(size))
         try:
             reply = self._get_start(key, buffer)
         except (errors.OutOfRangeError, failures.ArchivedError):  # An empty object has no range.

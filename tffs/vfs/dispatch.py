@@ -22,6 +22,8 @@ from tffs.vfs import cache, disk_cache
 from tffs.vfs.files import Handle, RandomAccessFile, WritableFile, view_of_region
 from tffs.vfs.parts import PartWriter
 
+FIRST_READ_SIZE = 128 << 10  # Holds the index of some 2,000 tensors.
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _ON_OPEN_FILES = ("identify_open_file", "map_open_file", "read_spans", "stat_open_file")
@@ -112,10 +114,14 @@ class Dispatcher:
     def new_random_access_file(self, url: str) -> RandomAccessFile:
         return self._open_for_reading("new_random_access_file", url)
 
-    def open_file(self, url: str) -> RandomAccessFile:
-        """As `new_random_access_file`, but a directory may raise `NotFoundError`."""
-        slot = "open_file" if self.supports("open_file") else "new_random_access_file"
-        return self._open_for_reading(slot, url)
+    def open_file(self, url: str, wanted_size: int = FIRST_READ_SIZE) -> RandomAccessFile:
+        """As `new_random_access_file`, but a directory may raise `NotFoundError`.
+
+        A store sends the first `wanted_size` bytes at once, unless the disk cache may hold them.
+        """
+        if not self.supports("open_file") or (self._disk and wanted_size > FIRST_READ_SIZE):
+            return self.new_random_access_file(url)
+        return self._open_for_reading("open_file", url, wanted_size)
 
     def identify_open_file(self, file: RandomAccessFile) -> Hashable:
         """Returns None if the back end cannot tell."""
@@ -129,8 +135,8 @@ class Dispatcher:
     def map_open_file(self, file: RandomAccessFile) -> memoryview:
         return file.call("map_open_file")
 
-    def _open_for_reading(self, slot: str, url: str) -> RandomAccessFile:
-        handle = Handle(url, self._reader_ops, self._call(slot, url), self)
+    def _open_for_reading(self, slot: str, url: str, *arguments: Any) -> RandomAccessFile:
+        handle = Handle(url, self._reader_ops, self._call(slot, url, *arguments), self)
         file = RandomAccessFile(handle, self.stat, self.capabilities)
         if self.cache:
             version = file.statistics.version if self.supports("stat_open_file") else None

@@ -33,8 +33,8 @@ class OpenFiles:
         A hard link that comes or goes changes a file's identity, but not its size or time. With
         this check, such a file can still be opened again.
         """
-        self.are_tiny = False
-        """Whether the files are so small that a store should send each one as it is opened."""
+        self.small_size = 0
+        """If the files are so small that a store should send each as it is opened, the largest."""
 
     def get(self, url: str) -> RandomAccessFile:
         """Raises `ReplacedError` rather than give another version than the first call did."""
@@ -76,8 +76,8 @@ class OpenFiles:
 
     def _open(self, url: str) -> RandomAccessFile:
         try:
-            fs = self._fs
-            file = fs.open_file(url) if self.are_tiny else fs.new_random_access_file(url)
+            fs, size = self._fs, self.small_size
+            file = fs.open_file(url, size) if size else fs.new_random_access_file(url)
             version = self._fs.identify_open_file(file) or stamp_of(file)
         except errors.NotFoundError:
             if url in self._versions:

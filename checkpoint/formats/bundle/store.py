@@ -40,7 +40,9 @@ from tffs.vfs.stamp import Stamp, current_stamp, stamp_of
 
 _UNSEEN_READ_LIMIT = 32 << 20  # A larger file must show the magic before it is read.
 _MAX_CHUNK_SIZE = 16 << 20
-_TINY_SIZE = 128 << 10  # Up to this size, another request costs more than the bytes.
+_TINY_SIZE = 128 << 10  # An index of up to this size is kept in memory.
+_SMALL_DATA_SIZE = 2 << 20  # Up to this size, another request costs more than the bytes.
+_MAX_HELD_DATA_SIZE = 16 << 20  # Small data files stay in memory while they are open.
 
 
 def open_source(source: Source, verify: bool) -> "BundleCheckpoint":
@@ -93,7 +95,10 @@ class BundleCheckpoint(OpenCheckpoint):
         self.open_files = OpenFiles(fs) if verify else OpenFiles(fs, check)
         self.open_files.check_index = check
         ends = self.index.entries["offset"] + self.index.entries["size"]
-        self.open_files.are_tiny = fs.capabilities.remote and ends.max(initial=0) <= _TINY_SIZE
+        size = int(ends.max(initial=0))
+        is_small = fs.capabilities.remote and size <= _SMALL_DATA_SIZE
+        if is_small and size * len(self.used_shards()) <= _MAX_HELD_DATA_SIZE:
+            self.open_files.small_size = size
         keys = self.index.keys
         is_all_listed = len(self._listed_rows) == len(keys)
         self.names = keys if is_all_listed else [keys[row] for row in self._listed_rows.tolist()]
@@ -123,7 +128,7 @@ class BundleCheckpoint(OpenCheckpoint):
         store = copy.copy(self)
         store._urls, store._verify = dict(urls), True
         store.url, store.open_files = prefix + paths.INDEX_SUFFIX, OpenFiles(filesystem_for(prefix))
-        store.open_files.are_tiny = self.open_files.are_tiny
+        store.open_files.small_size = self.open_files.small_size
         return store
 
     def info(self, name: str) -> TensorInfo:

@@ -9,8 +9,8 @@ from tffs import checkpoint
 TENSORS = {"kernel": np.ones((512, 512), np.float32), "bias": np.zeros(512, np.float32)}
 
 JOBS = {
-    "load a prefix": (3, lambda root: checkpoint.load(f"{root}/run/ckpt-1")),
-    "load a folder": (6, lambda root: checkpoint.load(f"{root}/run")),
+    "load a prefix": (2, lambda root: checkpoint.load(f"{root}/run/ckpt-1")),
+    "load a folder": (5, lambda root: checkpoint.load(f"{root}/run")),
     "save": (4, lambda root: checkpoint.save(f"{root}/new/model", TENSORS)),
     "overwrite": (7, lambda root: checkpoint.save(f"{root}/model", TENSORS)),
     "edit": (8, lambda root: checkpoint.edit(f"{root}/model", f"{root}/new/model", drop="bias")),
