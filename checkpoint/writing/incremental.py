@@ -8,6 +8,7 @@ over. All else is left to the save's ordinary writer, as is everything if all of
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +40,7 @@ _FILES_OF_ALL_RANKS = 4096
 _MIN_FILE_SIZE = 2 << 20
 _WRITING_BUDGET = memory.UPLOAD_BUDGET + (48 << 20)  # Small files fill a large one's pauses.
 _COPIED_PART = 8 << 20  # A store's upload may hold a small file twice.
+_LOCAL_PARTS = 68 << 20  # The most that an upload to a disk holds.
 _WAITING_THREADS = 2  # Beside one for each CPU, since a disk's writers also wait for it.
 
 
@@ -162,6 +164,10 @@ class Increment:
     def store(self, transaction: Transaction, new_file: NewFile) -> list[AttachedFile]:
         fs, stored = transaction.fs, dict[int, AttachedFile]()
         is_linked, access = not fs.capabilities.copies_in_store, None
+        # A disk's files are filled in turn. Filled together, they would all wait for it together.
+        fillers = _threads(fs) if fs.capabilities.remote else max(1, parallel.cpu_count() // 2)
+        turns = threading.Semaphore(fillers)
+        most = memory.UPLOAD_BUDGET if fs.capabilities.remote else _LOCAL_PARTS
 
         def take_over(number: int, parts: list[_Part], base: reuse.BaseFile) -> None:
             url, version = None, ""
@@ -175,13 +181,14 @@ class Increment:
 
         def write(number: int) -> None:
             file = self._files[number]
-            stored[number] = _write(fs, file.parts, new_file(number, file.size), self._advance)
+            upload = new_file(number, file.size)
+            stored[number] = _write(fs, file.parts, upload, turns, self._advance)
 
         def writes(numbers: Iterable[int]) -> list[_Job]:
             """Largest first, so that no thread is left with a large one at the end."""
             sizes = {number: self._files[number].size for number in numbers}
             return [
-                _Job(partial(write, number), min(size + _COPIED_PART, memory.UPLOAD_BUDGET))
+                _Job(partial(write, number), min(size + _COPIED_PART, most))
                 for number, size in sorted(sizes.items(), key=lambda item: -item[1])
             ]
 
@@ -269,6 +276,11 @@ def _full_shape(place: Place, value: Any) -> Shape:
     return place.full_shape if place.box else tuple(map(int, value.shape))
 
 
+def _threads(fs: Dispatcher) -> int:
+    is_remote = fs.capabilities.remote
+    return fs.capabilities.concurrency if is_remote else parallel.cpu_count() + _WAITING_THREADS
+
+
 def _run_within_budget(fs: Dispatcher, jobs: list[_Job]) -> None:
     """Starts each job, in order, as soon as earlier ones leave it the memory."""
 
@@ -276,10 +288,8 @@ def _run_within_budget(fs: Dispatcher, jobs: list[_Job]) -> None:
         job.run()
         return job.memory
 
-    threads, held = parallel.cpu_count() + _WAITING_THREADS, 0
-    if fs.capabilities.remote:
-        threads = fs.capabilities.concurrency
-    with parallel.Pipeline[int](threads) as running:
+    held = 0
+    with parallel.Pipeline[int](_threads(fs)) as running:
         for job in jobs:
             while held + job.memory > _WRITING_BUDGET:
                 held -= running.take_any()
@@ -296,7 +306,11 @@ def _version_of(fs: Dispatcher, upload: PartWriter) -> str:
 
 
 def _write(
-    fs: Dispatcher, parts: list[_Part], upload: PartWriter, advance: Callable[[int], object]
+    fs: Dispatcher,
+    parts: list[_Part],
+    upload: PartWriter,
+    turns: threading.Semaphore,
+    advance: Callable[[int], object],
 ) -> AttachedFile:
     """Hashes are taken from the copy that is written, so they hold even if an array changes."""
     data = DataFiles(lambda _: upload, Layout(None))
@@ -308,7 +322,7 @@ def _write(
             digests[key].update(copied)
         advance(len(copied))
 
-    with upload:
+    with upload, turns:  # The turn ends before the commit.
         for part in parts:
             shape, observe = partial(tuple, part.box.shape), partial(on_copy, part.key)
             data.add_numbers(part.key, part.dtype, part.numbers(), shape, part.size, observe)
