@@ -110,7 +110,8 @@ def main():
     names = parser.parse_args().names
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.getLogger("tffs").setLevel(logging.CRITICAL)
+    for library in ("tffs", "azure"):  # Both would report each injected fault.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     import tensorflow as tf
 
     total = 0
