@@ -2,6 +2,7 @@
 
 import io
 from bisect import bisect, insort
+from functools import cached_property
 from typing import Any
 
 from tffs import errors
@@ -12,7 +13,8 @@ from tffs.vfs.files import RandomAccessFile
 MAX_READ_SIZE = 64 << 20
 """Bounds a zip archive's list of members (about a million of them), and a tar member's header."""
 
-_FIRST_FETCH = 4 << 10
+_LOCAL_FETCH = 512
+_REMOTE_FETCH = 4 << 10
 _MAX_FETCH = 4 << 20
 _MAX_NEAR = 128 << 10
 _MAX_KEPT = 16 << 20
@@ -33,9 +35,8 @@ class Window(io.RawIOBase):
         self._position = 0
         self._blocks: list[tuple[int, bytes]] = []  # Sorted by their offsets.
         self._kept_size = 0
-        self._fetch_size = _FIRST_FETCH
+        self._fetch_size = 0
         self._fetched_to = -_MAX_FETCH
-        self._near: int | None = None
 
     def keep(self, offset: int, size: int) -> bytes:
         """Fetches just this range, and serves later reads within it from memory."""
@@ -55,10 +56,9 @@ class Window(io.RawIOBase):
                 return data[offset - first : stop - first]
         if size > _MAX_NEAR or stop <= offset:
             return self._fetch(offset, size)
-        if self._near is None:
-            self._near = min(filesystem_for(self.file.url).capabilities.merge_gap, _MAX_NEAR)
-        is_near = -size <= offset - self._fetched_to <= self._near
-        self._fetch_size = min(2 * self._fetch_size, _MAX_FETCH) if is_near else _FIRST_FETCH
+        first_size, near = self._fetch_limits
+        is_near = -size <= offset - self._fetched_to <= near
+        self._fetch_size = min(2 * self._fetch_size, _MAX_FETCH) if is_near else first_size
         data = self.keep(offset, max(size, self._fetch_size))
         self._fetched_to = offset + len(data)
         return data[:size]
@@ -96,6 +96,13 @@ class Window(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    @cached_property
+    def _fetch_limits(self) -> tuple[int, int]:
+        """The size of a lone fetch, and the longest gap across which fetches double."""
+        capabilities = filesystem_for(self.file.url).capabilities
+        first_size = _REMOTE_FETCH if capabilities.remote else _LOCAL_FETCH
+        return first_size, min(capabilities.merge_gap, _MAX_NEAR)
 
     def _fetch(self, offset: int, size: int) -> bytes:
         size = min(size, self.size - offset)
