@@ -21,7 +21,7 @@ from tffs.vfs.files import RandomAccessFile
 
 Payload = bytearray | memoryview
 
-_BATCH_SIZE = 64 << 20
+_BATCH_SIZE = 128 << 20
 _MAX_BATCH_FILES = 16  # A batch keeps its files open.
 _LEAST_BATCHES = 4  # So that one thread does not take all the steps.
 

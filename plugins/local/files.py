@@ -17,6 +17,9 @@ from tffs.runtime import gil
 
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _RESERVED_AHEAD = 256 << 20
+_IN_FLIGHT_SIZE = 64 << 20
+_PART_SIZE = 4 << 20
+_LARGE_SIZE, _LARGE_PART_SIZE = 128 << 20, 16 << 20  # Each part may wait twice for the GIL.
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -120,13 +123,15 @@ class Upload:
     def __init__(self, path: str, size: int | None, exclusive: bool, access: Access | None) -> None:
         self._path = path
         self._is_new = self._syncs = exclusive
-        self.concurrency = 16 if exclusive and not mount_to_write(path).is_bucket else 1
+        self._expected_size = size or 0
+        self._part_size = _LARGE_PART_SIZE if self._expected_size >= _LARGE_SIZE else _PART_SIZE
+        is_parallel = exclusive and not mount_to_write(path).is_bucket
+        self.concurrency = _IN_FLIGHT_SIZE // self._part_size if is_parallel else 1
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL if exclusive else os.O_WRONLY
         self._descriptor = os.open(path, flags, 0o600 if access else 0o666)
         if exclusive and access:
             permissions.apply(self._descriptor, access)
         self._is_direct = False
-        self._expected_size = size or 0
         self._reserved = self._size = 0
         self._reserving = threading.Lock()
         if self.concurrency > 1:
@@ -138,7 +143,7 @@ class Upload:
         self._syncs = False
 
     def part_size(self, number: int) -> int:
-        return 4 << 20 if number else 256 << 10
+        return self._part_size if number else 256 << 10
 
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
         if self.concurrency == 1:
@@ -159,7 +164,7 @@ class Upload:
                 self._is_direct = False
                 count = os.pwrite(self._descriptor, data, offset)
             data, offset = data[count:], offset + count
-        if self._syncs and number % 8 == 7 and not (last or self._is_direct):
+        if self._syncs and number % 4 == 3 and not (last or self._is_direct):
             sync_descriptor(self._descriptor)  # The disk flushes while the caller still produces.
 
     def complete(self) -> None:

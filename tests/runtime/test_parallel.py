@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tffs.runtime import cpus, parallel
+from tffs.runtime import cpus, gil, parallel
 
 
 def test_tasks_run_once_each_on_as_many_threads_as_asked():
@@ -22,8 +22,11 @@ def test_tasks_run_once_each_on_as_many_threads_as_asked():
     assert {thread for thread in threads if thread.is_alive()} == {threading.current_thread()}
 
 
-@pytest.mark.parametrize(("waited", "expected"), [(0, 1), (100, 4)])
-def test_more_threads_start_only_for_tasks_that_wait(monkeypatch, waited, expected):
+@pytest.mark.parametrize(
+    ("waited", "is_contended", "expected"), [(0, False, 1), (0, True, 2), (100, False, 4)]
+)
+def test_more_threads_start_only_for_tasks_that_wait(monkeypatch, waited, is_contended, expected):
+    monkeypatch.setattr(gil, "is_contended", lambda: is_contended)
     monkeypatch.setattr(cpus.Stopwatch, "waiting", lambda self: waited)
     together, threads = threading.Barrier(expected, timeout=30), set()
 

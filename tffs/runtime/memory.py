@@ -4,12 +4,12 @@ import contextlib
 import mmap
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tffs.runtime import gil
-from tffs.runtime.cpus import Stopwatch
 
 READ_BUDGET = 96 << 20
 """The scratch memory of one load, beside its result."""
@@ -24,6 +24,8 @@ _ARENA_SIZES = range(32 << 10, 32 << 20)  # The allocator packs smaller ones, an
 _MIN_ARENA_SIZE = 16 << 20
 _ALIGNMENT = 64
 _BRIEF_COPY_SIZE = 1 << 20
+_COPY_STEP = 512 << 10
+"""Past the size of a core's cache, glibc may copy in a slower way, which reads the target first."""
 
 
 class Scratch(threading.local):
@@ -106,12 +108,14 @@ def copy(target: memoryview, source: memoryview) -> None:
     """Copies bytes, and lets other threads run meanwhile unless the GIL is contended."""
     import numpy as np
 
-    if len(source) <= _BRIEF_COPY_SIZE or gil.is_contended():
-        target[:] = source
-        return
-    watch = Stopwatch()
-    np.copyto(np.asarray(target), np.asarray(source))
-    gil.note_wait(watch.waiting())
+    for start in range(0, len(source), _COPY_STEP):
+        step = slice(start, start + _COPY_STEP)
+        if len(source) <= _BRIEF_COPY_SIZE or gil.is_contended():
+            target[step] = source[step]
+        else:
+            started = time.monotonic()
+            np.copyto(np.asarray(target[step]), np.asarray(source[step]))
+            gil.note_wait(time.monotonic() - started)  # The copy itself is far shorter than a wait.
 
 
 def allocate(size: int, *, huge_pages: bool = True) -> memoryview:

@@ -111,8 +111,9 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
     The first failure or interrupt stops new tasks and cancels each `pause` in the running ones. It
     is raised once those have ended. Every task sees the caller's context variables.
 
-    With `at_first`, threads beyond that many start only if the tasks mostly wait.
-    Threads that outnumber the CPUs otherwise slow each other, by preempting the GIL's holder.
+    With `at_first`, threads beyond that many start only if the tasks mostly wait, or up to twice as
+    many while the GIL is contended. Threads that outnumber the CPUs otherwise slow each other, by
+    preempting the GIL's holder.
     """
     pending = list(reversed(tasks))
     failures: list[BaseException] = []
@@ -138,16 +139,21 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
                 break
             helpers.append(helper)
 
-    def launch_all_if_waiting() -> None:
-        least = _LEAST_CONTENDED_WAIT if gil.is_contended() else _LEAST_WAIT
-        if len(helpers) < threads - 1 and watch.waiting() > 1.5 * watch.working() + least:
+    def launch_more_if_waiting() -> None:
+        if len(helpers) >= threads - 1:
+            return
+        is_contended = gil.is_contended()
+        least = _LEAST_CONTENDED_WAIT if is_contended else _LEAST_WAIT
+        if watch.waiting() > 1.5 * watch.working() + least:
             launch(threads)
+        elif is_contended:
+            launch(min(2 * (at_first or threads), threads))
 
     helpers: list[_Helper] = []
     watch = Stopwatch()
     try:
         launch(min(at_first or threads, threads))
-        work(launch_all_if_waiting)
+        work(launch_more_if_waiting)
         for helper in helpers:
             helper.wait()
     except BaseException as error:
