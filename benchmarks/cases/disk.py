@@ -6,6 +6,7 @@ from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, 
 from benchmarks.harness import Row
 
 RESTORE, SAVE, DIRECT = "RestoreV2", "SaveV2 + fsync", "bare O_DIRECT loop"
+BUNDLE = "tffs, from a bundle"
 BOTH_MODES = ("idle", "busy")
 
 
@@ -52,15 +53,27 @@ def save(bench: Bench, workload: str, targets: dict[str, float]) -> Iterator[Row
     yield from timings.rows(f"Save {workload}, durably", targets)
 
 
-@case("load-safetensors", "disk")
-def load_safetensors(bench: Bench) -> Iterator[Row]:
-    path = bench.written(SAFETENSORS, "1 GB", suffix=".safetensors")
+@case("load-safetensors", "disk", "1 GB")
+@case("load-safetensors-mid-sized", "disk", "3,000 tensors of 80 KB")
+@case("load-safetensors-many", "disk", "50,000 tensors")
+def load_safetensors(bench: Bench, workload: str) -> Iterator[Row]:
+    path = bench.written(SAFETENSORS, workload, suffix=".safetensors")
     peers = {
-        "tffs, from a bundle": TFFS("load", bench.written(TFFS, "1 GB")),
+        BUNDLE: TFFS("load", bench.written(TFFS, workload)),
         "safetensors": SAFETENSORS("load", path),
     }
     timings = bench.time(TFFS("load", path), peers)
-    yield from timings.rows("Load 1 GB of safetensors", {"tffs, from a bundle": 0.95})
+    yield from timings.rows(f"Load {workload} of safetensors", {BUNDLE: 0.95})
+
+
+@case("load-safetensors-cold-busy", "disk")
+def load_safetensors_cold_and_busy(bench: Bench) -> Iterator[Row]:
+    path = bench.written(SAFETENSORS, "500 MB", suffix=".safetensors")
+    prefix, job = bench.written(TFFS, "500 MB"), "Load 500 MB of safetensors"
+    ours, peers = TFFS("load", path), {BUNDLE: TFFS("load", prefix)}
+    cold = bench.time(ours, peers, 4, bench.cold(prefix, path))
+    yield from cold.rows(f"{job}, cold", {BUNDLE: 0.95})
+    yield from bench.time(ours, peers, 3, modes=BOTH_MODES).busy_rows(job, {BUNDLE: 0.95})
 
 
 @case("load-cold", "disk")

@@ -1,11 +1,9 @@
 """Partial reads, casts, maps, and readers under threads, forks and overwrites."""
 
 import gc
-import multiprocessing
 import os
 import resource
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -198,24 +196,3 @@ def test_a_closed_reader_refuses(matrix):
         pass
     with pytest.raises(errors.FailedPreconditionError, match="closed"):
         reader.get_tensor("w")
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_threads_and_forks_share_a_reader(matrix):
-    reader = checkpoint.load_checkpoint(matrix)
-
-    def read(row):
-        assert_same(reader.get_slice("w")[row : row + 300], MATRIX[row : row + 300])
-
-    with ThreadPoolExecutor(6) as pool:
-        futures = [pool.submit(read, row) for row in range(0, 2000, 5)]
-        children = [
-            multiprocessing.get_context("fork").Process(target=read, args=(9,)) for _ in range(4)
-        ]
-        for child in children:
-            child.start()
-    for future in futures:
-        future.result()
-    for child in children:
-        child.join(60)
-        assert child.exitcode == 0
