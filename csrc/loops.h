@@ -6,7 +6,8 @@
 
 /* A BundleEntryProto without its dimensions and slices. `count` is the number of elements. */
 typedef struct {
-  int64_t dtype, shard, offset, size, checksum, rank, count, slice_count;
+  int32_t dtype, shard, rank, slice_count;
+  int64_t offset, size, checksum, count;
 } Entry;
 
 /* Reads `count` varints. Returns the bytes used, or -1 if the data ends first. */

@@ -31,6 +31,8 @@ from tffs.runtime.memory import Arena, Scratch
 
 _array_over: Callable[..., Array] = np.ndarray
 _MAPPED_STEP = 8 << 20
+_TINY_SIZE = 4 << 10
+_THREADS_FOR_TINY = 4  # More would only leave more freed buffers in the allocator's heaps.
 
 Tallies = dict[tuple[str, int], Tally]
 """By file and offset."""
@@ -42,6 +44,8 @@ class ColumnReads(NamedTuple):
     steps: Sequence[Step] = ()
     unsummed: Sequence[Extent] = ()
     """An extent without a checksum from each file that has any."""
+    are_tiny: bool = False
+    """Whether their time goes to Python's work for each tensor, which threads cannot share."""
 
 
 NO_COLUMNS = ColumnReads()
@@ -84,6 +88,8 @@ class Engine:
                 small.append(request)
         large.sort(key=lambda request: request.piece.location[:2])
         threads = self._capabilities.concurrency if deferred is None else 1
+        if also.are_tiny and not (large or self._capabilities.remote):
+            threads = min(threads, _THREADS_FOR_TINY)
         scratch, tallies = Scratch(), list[Tally]()
         # A decoding cannot be split, so the largest start first and the threads finish together.
         encoded = [request for request in large if request.piece.location.decode]
@@ -177,13 +183,16 @@ class Engine:
             self.on_read(int(columns.sizes[rows].sum()))
 
         stored = self.verifier.check_stored_rows(columns, names, report)
-        files, sizes = columns.files[stored], columns.sizes[stored]
+        chosen = slice(None) if len(stored) == len(columns.files) else stored  # It saves copies.
+        files, sizes = columns.files[chosen], columns.sizes[chosen]
         arena = Arena(sizes) if keeps else None
-        limits = self.limits._replace(buffered=self.limits.zone) if keeps else self.limits
-        gathers = planner.plan_gathers(files, columns.offsets[stored], sizes, limits)
-        unsummed = stored[columns.checksums[stored] == NO_CHECKSUM]
+        limits = self.limits.for_result(sizes) if keeps else self.limits
+        gathers = planner.plan_gathers(files, columns.offsets[chosen], sizes, limits)
+        unsummed = stored[columns.checksums[chosen] == NO_CHECKSUM]
         firsts = unsummed[np.unique(columns.files[unsummed], return_index=True)[1]]
-        return ColumnReads([partial(start, g) for g in gathers], list(map(columns.extent, firsts)))
+        steps = [partial(start, gather) for gather in gathers]
+        are_tiny = bool(sizes.sum() < _TINY_SIZE * len(sizes))
+        return ColumnReads(steps, list(map(columns.extent, firsts)), are_tiny)
 
     def map(self, pieces: Sequence[Piece]) -> dict[str, Array]:
         """Returns verified, copy-on-write maps of those checked pieces that can be mapped."""

@@ -44,7 +44,7 @@ def run(steps: Sequence[Step], capabilities: Capabilities, threads: int) -> None
     """Runs the steps, started in order. A failure is raised as by `parallel.run`."""
     pending = deque(steps)
     most = 1 if capabilities.remote else max(1, len(steps) // _LEAST_BATCHES)
-    max_buffered = READ_BUDGET // capabilities.concurrency // 2
+    max_buffered = READ_BUDGET // capabilities.concurrency // 4  # The heap keeps what is freed.
 
     def work() -> None:
         batch = _take(pending, most if gil.is_contended() else 1, max_buffered)

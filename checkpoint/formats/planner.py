@@ -20,6 +20,8 @@ _MIN_CHUNK_SIZE = 32 << 10
 _MAX_CHUNK_SIZE = 1 << 20
 _CHUNKS_PER_EXTENT = 256
 _SMALL_SIZE = 256 << 10
+_TINY_PER_GATHER = 450  # NumPy gives up the GIL to work on more than 500 items.
+_GAPS_PER_GATHER = 16  # A buffer is still large enough that its request costs little.
 _CACHED_SIZE = 2 << 20  # A local buffer of this size is still in the CPU's cache when it is copied.
 
 
@@ -37,7 +39,7 @@ class Limits(NamedTuple):
     gathered: int
     """As `small`, for extents that become the result as they are, and so need no buffer."""
     zone: int
-    """As `buffered`, for a gather of such extents."""
+    """As `buffered`, for a gather of such extents that mostly have a request each."""
 
     @classmethod
     def of(cls, capabilities: Capabilities) -> Self:
@@ -48,6 +50,14 @@ class Limits(NamedTuple):
         small = min(buffered // 4, max(_SMALL_SIZE, 2 * gap))
         # A gather's requests go one after another, which is too slow for large remote ones.
         return cls(request, buffered, small, gap, small if capabilities.remote else request, zone)
+
+    def for_result(self, sizes: Array) -> Self:
+        """Returns the limits for gathering extents of these sizes, which become the result."""
+        mean = int(sizes.sum()) // max(1, len(sizes))
+        if mean > 2 * self.gap:  # Most have a request each, and so need no buffer.
+            return self._replace(buffered=self.zone)
+        enough = max(_TINY_PER_GATHER * mean, _GAPS_PER_GATHER * self.gap)
+        return self._replace(buffered=min(self.buffered, self.small + enough))
 
 
 class Range(NamedTuple):

@@ -11,7 +11,7 @@ The index block maps a key at or after each data block's last to that block's ha
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,7 +21,14 @@ from tffs import errors
 from tffs._loops import ffi, lib
 from tffs.checkpoint.formats.crc import crc, mask
 from tffs.checkpoint.formats.store import ReadRange
-from tffs.checkpoint.formats.wire import bounds_of, encode_varints, pointer, split, take_varint
+from tffs.checkpoint.formats.wire import (
+    bounds_of,
+    encode_varints,
+    join,
+    pointer,
+    split,
+    take_varint,
+)
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.ops import Bytes
 
@@ -178,23 +185,20 @@ def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> 
 
 def _encode_blocks(
     keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array, interval: int, limit: int
-) -> list[tuple[memoryview, int]]:
-    """Each block, with the number of the first record after it."""
+) -> Iterator[tuple[memoryview, int]]:
+    """Yields each block, valid until the next, with the number of the first record after it."""
     key_bounds = bounds_of(keys)
     check_size(key_bounds[-1], MAX_INDEX_SIZE)
     inputs = (
-        *(pointer(b"".join(keys)), pointer(key_bounds, "int64_t")),
+        *(pointer(join(keys)), pointer(key_bounds, "int64_t")),
         *(pointer(values), pointer(value_bounds, "int64_t")),
     )
     room = np.empty(key_bounds[-1] + value_bounds[-1] + 40 * len(keys), np.uint8).data
     restarts = pointer(np.empty(len(keys), np.uint32), "uint32_t")
     stop = ffi.new("int64_t*")
-    blocks = []
     while stop[0] < len(keys):
         size = lib.encode_block(*inputs, stop, len(keys), interval, limit, pointer(room), restarts)
-        blocks.append((room[:size], stop[0]))
-        room = room[size:]
-    return blocks
+        yield room[:size], stop[0]
 
 
 def _separator(last: bytes, following: bytes | None) -> bytes:

@@ -11,6 +11,7 @@ from tffs.checkpoint.tensors.dtypes import Array
 from tffs.ops import Bytes
 
 MAX_VARINT_SIZE = 10
+JOIN_COUNT = 4096
 _FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
 
 
@@ -23,6 +24,12 @@ def bounds_of(items: Sequence[Sized]) -> Array:
     bounds = np.zeros(len(items) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=bounds[1:])
     return bounds
+
+
+def join(items: Sequence[bytes]) -> bytes:
+    """As `b"".join`, which needs 80 bytes of scratch for every item that it is given at once."""
+    groups = (items[first : first + JOIN_COUNT] for first in range(0, len(items), JOIN_COUNT))
+    return b"".join(map(b"".join, groups))
 
 
 def split(

@@ -144,7 +144,8 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
             return
         is_contended = gil.is_contended()
         least = _LEAST_CONTENDED_WAIT if is_contended else _LEAST_WAIT
-        if watch.waiting() > 1.5 * watch.working() + least:
+        # Each helper may hold the GIL for as long as this thread works.
+        if watch.waiting() > (len(helpers) + 0.5) * watch.working() + least:
             launch(threads)
         elif is_contended:
             launch(min(2 * (at_first or threads), threads))

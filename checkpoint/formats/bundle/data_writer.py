@@ -18,7 +18,7 @@ from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.formats.planner import chunk_size_for
 from tffs.checkpoint.formats.store import bytes_of
 from tffs.checkpoint.formats.summing import SummedExtent
-from tffs.checkpoint.formats.wire import bounds_of
+from tffs.checkpoint.formats.wire import JOIN_COUNT, bounds_of
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.runtime import parallel
@@ -30,7 +30,6 @@ _TILE_SIZE = 32 << 10
 _UNKNOWN_SIZE_GUESS = 32 << 20
 _STRINGS_IN_MEMORY = 64 << 20
 _ENTRIES_SORTED_MEANWHILE = 1000
-_STRINGS_PER_JOIN = 4096
 
 
 def stored_size(dtype: DType, array: Array) -> int:
@@ -237,9 +236,9 @@ class DataFiles:
 
 
 def _joined(strings: list[bytes], lengths: Array) -> Iterator[bytes]:
-    for first in range(0, len(strings), _STRINGS_PER_JOIN):
-        group = strings[first : first + _STRINGS_PER_JOIN]
-        if lengths[first : first + _STRINGS_PER_JOIN].sum() <= _REARRANGE_SIZE:
+    for first in range(0, len(strings), JOIN_COUNT):
+        group = strings[first : first + JOIN_COUNT]
+        if lengths[first : first + JOIN_COUNT].sum() <= _REARRANGE_SIZE:
             yield b"".join(group)
         else:
             yield from group

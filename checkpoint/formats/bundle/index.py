@@ -29,15 +29,15 @@ class Entry(NamedTuple):
 
     dtype: int
     shard: int
+    rank: int
+    slice_count: int
     offset: int
     size: int
     checksum: int
-    rank: int
     elements: int
-    slice_count: int
 
 
-ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])
+ENTRY = np.dtype(list(zip(Entry._fields, [np.int32] * 4 + [np.int64] * 4, strict=True)))
 
 
 class Index:

@@ -17,7 +17,7 @@ from tffs.checkpoint import messages
 from tffs.checkpoint.formats import table
 from tffs.checkpoint.formats.bundle.index import ENTRY, Index
 from tffs.checkpoint.formats.crc import mask
-from tffs.checkpoint.formats.wire import bounds_of, encode_varints, pointer
+from tffs.checkpoint.formats.wire import bounds_of, encode_varints, join, pointer
 from tffs.checkpoint.tensors.dtypes import Array, Shape
 from tffs.ops import Bytes
 
@@ -146,7 +146,7 @@ class NewEntries:
         extras = [b""] * count
         for key, serialized in self.extras.items():
             extras[bisect_left(keys, key)] = serialized
-        self._sorted = _Sorted(keys, entries, shards, dims, b"".join(extras), bounds_of(extras))
+        self._sorted = _Sorted(keys, entries, shards, dims, join(extras), bounds_of(extras))
 
     def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
         """The index file, with a fresh save id. Keys must be unique."""
@@ -194,4 +194,4 @@ def renumbered(
         bytes(records.value(row)) + endings.get(shard, b"")
         for row, shard in enumerate(index.entries["shard"].tolist(), 1)
     ]
-    return table.build(records.keys(), b"".join(values), bounds_of(values))
+    return table.build(records.keys(), join(values), bounds_of(values))

@@ -14,6 +14,7 @@ import tffs
 from tests.support.strategies import seeded
 from tests.support.tools import flip_byte
 from tffs import checkpoint, errors
+from tffs.checkpoint.formats import planner
 from tffs.checkpoint.formats.crc import ZIP_CRC32
 from tffs.checkpoint.formats.flat import FlatCheckpoint, Note, Stored
 from tffs.checkpoint.formats.store import Extent, TensorInfo, View
@@ -83,3 +84,16 @@ def test_request_size_and_concurrency_are_obeyed(tmp_path, remote_reads, name, s
         read(url)
         sizes, threads = zip(*remote_reads, strict=True)
         assert max(sizes) == size and len(set(threads)) == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "remote", "counts"),
+    [(1000, False, range(60, 90)), (1000, True, range(4, 8)), (80_000, False, range(550, 650))],
+)
+def test_a_gather_of_tiny_results_is_small_unless_requests_are_slow(size, remote, counts):
+    settings = {"request_size": 8 << 20, "merge_gap": 1 << 20} if remote else {}
+    capabilities = dataclasses.replace(local.plugin.capabilities, remote=remote, **settings)
+    sizes = np.full(30_000, size)
+    limits = planner.Limits.of(capabilities).for_result(sizes)
+    gathers = planner.plan_gathers(np.zeros_like(sizes), sizes.cumsum() - size, sizes, limits)
+    assert len(list(gathers)) in counts
