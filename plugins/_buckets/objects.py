@@ -17,7 +17,7 @@ _log = logging.getLogger("tffs")
 
 
 class Objects:
-    """It knows nothing of directories, and caches nothing."""
+    """The objects of a store, by key. Nothing is cached."""
 
     def __init__(self, connect: Callable[[], BucketClient], retry: Retry) -> None:
         self._connect = connect

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from tffs import errors
 from tffs.plugins._buckets.client import ABSENT, Key, Write
 from tffs.plugins._buckets.objects import Objects
-from tffs.plugins._buckets.uploads import publish
+from tffs.plugins._buckets.uploads import aborting_on_failure, publish
 from tffs.vfs import drafts
 
 _CONTENT = memoryview(b"x")
@@ -36,13 +36,9 @@ def probe_conditions(objects: Objects, folder: Key) -> Conditions:
     def put_in_parts(replaces: str) -> None:
         write = Write(key, replaces)
         multipart = retry(client.start_multipart, write)
-        try:
+        with aborting_on_failure(multipart):
             retry(multipart.write_part, 0, 0, _CONTENT, True)
             publish(client, retry, write, multipart.complete)
-        except BaseException:
-            with contextlib.suppress(errors.TffsError):
-                multipart.abort()
-            raise
 
     trials = [(put, ABSENT), (put, _WRONG_VERSION), (put_in_parts, ABSENT)]
     try:

@@ -63,6 +63,16 @@ def _landed_version(client: BucketClient, write: Write) -> str | None:
     return head.statistics.version if head.write_id == write.id else None
 
 
+@contextlib.contextmanager
+def aborting_on_failure(multipart: Multipart) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(errors.TffsError):
+            multipart.abort()
+        raise
+
+
 def conflict(write: Write) -> errors.TffsError:
     if write.replaces == ABSENT:
         return errors.ConflictError("another writer created the file first")
@@ -175,7 +185,7 @@ class ObjectUpload:
             retry(self._client.delete, self._write.key, version)
 
     def _fetch_and_store(self, key: Key, statistics: FileStatistics) -> str | None:
-        """Stands in for a whole copy, which a store refuses only when it is to be published."""
+        """Copies through this process, once a store has refused a `WholeCopy` in `complete`."""
         read = functools.partial(self._client.read, key, statistics.version or "")
         upload = ObjectUpload(self._client, self._retry, self._write, self.part_size)
         with PartWriter(upload, self._write.key.name) as parts:
@@ -187,7 +197,7 @@ class ObjectUpload:
         return parts.version
 
     def _check_source(self) -> None:
-        """A store's refusal of a copy does not say which of the two objects it is about."""
+        """Raises if the source of a copy has changed, which a refusal alone does not show."""
         if self._source:
             key, statistics = self._source
             with contextlib.suppress(errors.NotFoundError):

@@ -20,7 +20,7 @@ from tffs.plugins._buckets.client import (
     Write,
     with_fsspec_config,
 )
-from tffs.plugins._buckets.uploads import PART_SIZES, PartSizes, publish
+from tffs.plugins._buckets.uploads import PART_SIZES, PartSizes, aborting_on_failure, publish
 from tffs.plugins._net import replies
 from tffs.plugins._net.retry import Retry
 from tffs.plugins._net.transport import Reply
@@ -139,12 +139,12 @@ class S3Client(BucketClient):
         return self._start(write, Metadata=self._metadata(write), **algorithm)
 
     def append_cost(self, size: int, appends: int) -> int | None:
-        """Only an object as large as a part can be followed by another part."""
+        """The old content becomes the first part, and S3 has a minimum size for that."""
         return _APPEND_COST if self._copies_parts and size >= PART_SIZES[0] else None
 
     def start_append(self, write: Write, old: FileStatistics, retry: Retry) -> S3Multipart | None:
         count = -(-old.length // PartSizes(old.length, self.max_parts // 2, _COPY_PART_SIZE)(0))
-        bounds = [old.length * number // count for number in range(count + 1)]  # None is short.
+        bounds = [old.length * number // count for number in range(count + 1)]  # Equal parts.
         try:
             return self._start_copy(write.key, old, write, bounds, retry)
         except errors.UnimplementedError:
@@ -161,7 +161,7 @@ class S3Client(BucketClient):
         bounds = [*span[::step], span.stop]
         multipart = retry(self._start, write, Metadata=self._metadata(write))
         try:
-            with multipart.aborting_on_failure():
+            with aborting_on_failure(multipart):
                 multipart.copy_parts(_origin(source, statistics), statistics.length, bounds, retry)
         except errors.UnimplementedError:
             self._copies_parts = False
@@ -189,7 +189,7 @@ class S3Client(BucketClient):
         multipart = self._start_copy(
             source, statistics, write, [*range(0, size, step), size], retry
         )
-        with multipart.aborting_on_failure():
+        with aborting_on_failure(multipart):
             publish(self, retry, write, multipart.complete)
 
     def _start_copy(
@@ -204,7 +204,7 @@ class S3Client(BucketClient):
             tags = retry(self._call, "get_object_tagging", source)["TagSet"]
             fields["Tagging"] = urlencode({t["Key"]: t["Value"] for t in tags}, quote_via=quote)
         multipart = retry(self._start, write, **fields)
-        with multipart.aborting_on_failure():
+        with aborting_on_failure(multipart):
             multipart.copy_parts(_origin(source, statistics), statistics.length, bounds, retry)
         return multipart
 

@@ -1,9 +1,8 @@
 """A multipart upload, whose parts are sent or are copied within the store."""
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tffs import errors
@@ -82,12 +81,3 @@ class S3Multipart:
 
     def abort(self) -> None:
         self._call("abort_multipart_upload")
-
-    @contextlib.contextmanager
-    def aborting_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(errors.TffsError):
-                self.abort()
-            raise
