@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from tffs import errors, uri
-from tffs.checkpoint.formats import paths
 from tffs.checkpoint.formats.bundle.new_index import encode_metadata
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.objects import tree
@@ -17,12 +16,10 @@ from tffs.checkpoint.training.catalog import MANAGER_KEY
 from tffs.checkpoint.training.restoring import Restored, read_checkpoint
 from tffs.checkpoint.writing import mailboxes, shares
 from tffs.checkpoint.writing.background import BackgroundSaver
-from tffs.checkpoint.writing.commit import Transaction
+from tffs.checkpoint.writing.commit import Transaction, index_stamp
 from tffs.checkpoint.writing.incremental import Place
 from tffs.checkpoint.writing.meetings import Meeting
 from tffs.checkpoint.writing.ranks import ShardedSave
-from tffs.registry import filesystem_for
-from tffs.vfs.stamp import current_stamp
 
 Read = Callable[[str], Restored]
 _Prepare = Callable[[], tuple[str, dict[str, Any]]]
@@ -104,7 +101,7 @@ def guard_against_other_ranks(prefix: str) -> Callable[[], Transaction] | None:
     """
     if (own := note_own_rank().get(_RANK_NOTE)) is None:
         return None
-    if base := current_stamp(filesystem_for(prefix), prefix + paths.INDEX_SUFFIX):
+    if base := index_stamp(prefix):
         _check_saved_by(own, prefix)
     return partial(Transaction.replacing, base, prefix)
 
@@ -137,10 +134,9 @@ def restore(
         results.append(read_checkpoint(prefix, request))
 
     def read_everywhere(names: Set[str], prefix: str) -> Restored:
-        stamp = partial(current_stamp, filesystem_for(prefix), prefix + paths.INDEX_SUFFIX)
-        before = stamp()
+        before = index_stamp(prefix)
         meeting.gather(partial(read_own_part, *meeting.reply((prefix, names))))
-        if stamp() != before:
+        if index_stamp(prefix) != before:
             cause = "it was replaced while the ranks read it, so they may differ; restore again"
             raise errors.ReplacedError(cause, prefix)
         return results[0]

@@ -49,6 +49,11 @@ def is_staging(prefix: str) -> bool:
     return atomic.has_lock(fs, index_url) and fs.capabilities_at(index_url).atomic_rename
 
 
+def index_stamp(prefix: str) -> Stamp | None:
+    """Returns the version of the prefix's index at this moment; None if there is no index."""
+    return current_stamp(filesystem_for(prefix), prefix + paths.INDEX_SUFFIX)
+
+
 def access_for(replaced: Iterable[str], sources: Iterable[str] = ()) -> Access | None:
     """Who may read a file that replaces these files, and holds what those sources hold."""
     return access.for_new_file(
@@ -89,8 +94,7 @@ class Transaction:
     @classmethod
     def begin(cls, prefix: str, sources: Iterable[str] = ()) -> Self:
         """The new files will be no more readable than the old ones, or than those in `sources`."""
-        base = current_stamp(filesystem_for(prefix), prefix + paths.INDEX_SUFFIX)
-        return cls.replacing(base, prefix, sources)
+        return cls.replacing(index_stamp(prefix), prefix, sources)
 
     @classmethod
     def replacing(
@@ -216,7 +220,7 @@ class Transaction:
         """Deletes the finished files, except any that a committed index has come to use."""
         created, self._created = set(self._created), []
         with _keeping_files_in_doubt(self.prefix):
-            if created and current_stamp(self.fs, self._index_url) != self.base:
+            if created and index_stamp(self.prefix) != self.base:
                 created -= referenced_files(self.prefix)
             removal.delete_quietly(self.fs, created, "its save was abandoned")
 
@@ -250,7 +254,7 @@ class Transaction:
     def _check_ready(self, files: Sequence[str], listed: set[str]) -> None:
         """Refuses before anything is renamed. A conditional write compares the index by itself."""
         missing = [url for url in files if url not in listed and not self.fs.exists(url)]
-        if (missing or self.is_staging) and current_stamp(self.fs, self._index_url) != self.base:
+        if (missing or self.is_staging) and index_stamp(self.prefix) != self.base:
             raise self.conflict()
         if missing:
             raise errors.AbortedError(
@@ -304,7 +308,7 @@ class Transaction:
             for name, usual_name in zip(names, usual, strict=True):
                 self._adopt(usual_name)
                 fs.link_file(name, usual_name)
-            self._commit_index(encode(range(count), count), current_stamp(fs, self._index_url))
+            self._commit_index(encode(range(count), count), index_stamp(self.prefix))
         except errors.TffsError as error:
             self.abort()
             if not isinstance(error, errors.UnimplementedError):  # That says: no hard links here.

@@ -12,7 +12,7 @@ from typing import Self
 from tffs import errors, uri
 from tffs.checkpoint.formats import listing, paths, probing, registry
 from tffs.checkpoint.formats.flat import Exporter, NewFile
-from tffs.checkpoint.writing.commit import Transaction, access_for, is_staging
+from tffs.checkpoint.writing.commit import Transaction, access_for, index_stamp, is_staging
 from tffs.registry import filesystem_for
 from tffs.vfs import atomic, drafts, removal
 from tffs.vfs.stamp import Stamp, current_stamp
@@ -40,7 +40,7 @@ class PrefixDestination:
         fs = filesystem_for(prefix)
         directory, name = uri.split(prefix)
         may_exist = children is None or name + paths.INDEX_SUFFIX in children
-        base = current_stamp(fs, prefix + paths.INDEX_SUFFIX) if may_exist else None
+        base = index_stamp(prefix) if may_exist else None
         if base is not None:
             if not overwrite:
                 raise already_exists(prefix)
@@ -61,8 +61,7 @@ class PrefixDestination:
     def begin(self, sources: Iterable[str] = ()) -> Transaction:
         """Starts the save. Raises now if the old index has changed, as it may also be a source."""
         transaction = Transaction.replacing(self.base, self.prefix, sources, self.children)
-        index_url = transaction.prefix + paths.INDEX_SUFFIX
-        if self.base is not None and current_stamp(transaction.fs, index_url) != self.base:
+        if self.base is not None and index_stamp(transaction.prefix) != self.base:
             raise transaction.conflict()
         return transaction
 
