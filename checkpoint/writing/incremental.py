@@ -38,9 +38,9 @@ from tffs.vfs.parts import PartWriter
 _FILES = 128  # A change then costs under 1% more than its size, until it has a file of its own.
 _FILES_OF_ALL_RANKS = 4096
 _MIN_FILE_SIZE = 2 << 20
-_WRITING_BUDGET = memory.UPLOAD_BUDGET + (48 << 20)  # Small files fill a large one's pauses.
-_COPIED_PART = 8 << 20  # A store's upload may hold a small file twice.
-_LOCAL_PARTS = 68 << 20  # The most that an upload to a disk holds.
+_WRITING_BUDGET = memory.UPLOAD_BUDGET + (40 << 20)  # Small files fill a large one's pauses.
+_STORE_PART = 8 << 20
+_LOCAL_PARTS = 80 << 20  # At least what an upload to a disk holds.
 _WAITING_THREADS = 2  # Beside one for each CPU, since a disk's writers also wait for it.
 
 
@@ -112,7 +112,7 @@ class _File(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(part.size + ALIGNMENT for part in self.parts)
+        return sum(part.size + -part.size % ALIGNMENT for part in self.parts)
 
 
 class _Job(NamedTuple):
@@ -167,7 +167,6 @@ class Increment:
         # A disk's files are filled in turn. Filled together, they would all wait for it together.
         fillers = _threads(fs) if fs.capabilities.remote else max(1, parallel.cpu_count() // 2)
         turns = threading.Semaphore(fillers)
-        most = memory.UPLOAD_BUDGET if fs.capabilities.remote else _LOCAL_PARTS
 
         def take_over(number: int, parts: list[_Part], base: reuse.BaseFile) -> None:
             url, version = None, ""
@@ -188,7 +187,7 @@ class Increment:
             """Largest first, so that no thread is left with a large one at the end."""
             sizes = {number: self._files[number].size for number in numbers}
             return [
-                _Job(partial(write, number), min(size + _COPIED_PART, most))
+                _Job(partial(write, number), _memory_to_write(fs, size))
                 for number, size in sorted(sizes.items(), key=lambda item: -item[1])
             ]
 
@@ -279,6 +278,14 @@ def _full_shape(place: Place, value: Any) -> Shape:
 def _threads(fs: Dispatcher) -> int:
     is_remote = fs.capabilities.remote
     return fs.capabilities.concurrency if is_remote else parallel.cpu_count() + _WAITING_THREADS
+
+
+def _memory_to_write(fs: Dispatcher, size: int) -> int:
+    if not fs.capabilities.remote:
+        return min(size, _LOCAL_PARTS)
+    if size <= _STORE_PART:  # A sole part is copied, and the allocator is slow to return the copy.
+        return _STORE_PART + 2 * size
+    return min(-(-size // _STORE_PART) * _STORE_PART, memory.UPLOAD_BUDGET)
 
 
 def _run_within_budget(fs: Dispatcher, jobs: list[_Job]) -> None:
