@@ -6,6 +6,7 @@ CPU's cache. While the GIL is contended, it makes the local requests of many ste
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import compress, groupby
 from operator import attrgetter
@@ -51,7 +52,8 @@ def run(steps: Sequence[Step], capabilities: Capabilities, threads: int) -> None
         for file, fetches in groupby(batch, attrgetter("file")):
             file.read_spans([span for fetch in fetches for span in fetch.spans])
         for fetch in batch:
-            fetch.finish()
+            with gil.keeping() if len(batch) > 1 else nullcontext():
+                fetch.finish()
 
     at_first = None if capabilities.remote or len(steps) < 2 else parallel.cpu_count()
     parallel.run([work] * len(steps), threads, at_first=at_first)
