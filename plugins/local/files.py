@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import stat
 import threading
@@ -115,7 +116,8 @@ class Upload:
     """Positional writes that go around the page cache, which saves a copy and most of the sync.
 
     The file is new if `exclusive`, and is otherwise a device or a pipe. That, or a file on a bucket
-    mount, gets plain writes, in order, and no sync before the end.
+    mount, gets plain writes, in order, and no sync before the end. A file of one part, or one that
+    need not be durable, is faster through the page cache.
     """
 
     _descriptor = -1
@@ -131,16 +133,12 @@ class Upload:
         self._descriptor = os.open(path, flags, 0o600 if access else 0o666)
         if exclusive and access:
             permissions.apply(self._descriptor, access)
-        self._is_direct = False
+        self._may_go_direct, self._is_direct = bool(_O_DIRECT), False
         self._reserved = self._size = 0
-        self._reserving = threading.Lock()
-        if self.concurrency > 1:
-            with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
-                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _O_DIRECT)
-                self._is_direct = bool(_O_DIRECT)
+        self._preparing = threading.Lock()
 
     def skip_sync(self) -> None:
-        self._syncs = False
+        self._syncs = self._may_go_direct = False
 
     def part_size(self, number: int) -> int:
         return self._part_size if number else 256 << 10
@@ -149,21 +147,15 @@ class Upload:
         if self.concurrency == 1:
             _write_all(self._descriptor, data)
             return
-        if last:
+        if not last:
+            self._prepare(number, offset + len(data))
+        else:
             self._size = offset + len(data)
-        elif number and self._is_direct:
-            self._reserve(offset + len(data))
-        while data:
-            try:
-                count = os.pwrite(self._descriptor, data, offset)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                # O_DIRECT takes whole blocks only.
-                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, 0)
-                self._is_direct = False
-                count = os.pwrite(self._descriptor, data, offset)
-            data, offset = data[count:], offset + count
+            if self._is_direct and (tail := len(data) % mmap.PAGESIZE):
+                self._write_at(offset, data[:-tail])
+                self._set_direct(False)  # O_DIRECT takes whole blocks only.
+                offset, data = self._size - tail, data[-tail:]
+        self._write_at(offset, data)
         if self._syncs and number % 4 == 3 and not (last or self._is_direct):
             sync_descriptor(self._descriptor)  # The disk flushes while the caller still produces.
 
@@ -181,12 +173,31 @@ class Upload:
             if self._is_new:
                 os.unlink(self._path)
 
-    def _reserve(self, stop: int) -> None:
-        """Allocates ahead of the parts, since writes that extend a file run one at a time."""
-        with self._reserving:
-            if self._reserved < stop < self._expected_size:
+    def _prepare(self, number: int, stop: int) -> None:
+        """Starts direct I/O, and allocates ahead: writes that extend a file run one at a time."""
+        with self._preparing:
+            if self._may_go_direct:
+                self._may_go_direct = False
+                with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
+                    self._set_direct(True)
+            if number and self._is_direct and self._reserved < stop < self._expected_size:
                 self._reserved = min(stop + _RESERVED_AHEAD, self._expected_size)
                 lib.reserve_blocks(self._descriptor, self._reserved)
+
+    def _set_direct(self, is_direct: bool) -> None:
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, _O_DIRECT if is_direct else 0)
+        self._is_direct = is_direct
+
+    def _write_at(self, offset: int, data: memoryview) -> None:
+        while data:
+            try:
+                count = os.pwrite(self._descriptor, data, offset)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._set_direct(False)  # The range is not aligned as this filesystem needs.
+                count = os.pwrite(self._descriptor, data, offset)
+            data, offset = data[count:], offset + count
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -1,5 +1,6 @@
 """Large reads of local files, which go through a map's page faults first."""
 
+import fcntl
 import os
 
 import pytest
@@ -31,3 +32,20 @@ def test_an_upload_has_its_own_size_whatever_was_expected(tmp_path, expected, si
         upload.write(content)
     assert path.read_bytes() == content
     assert path.stat().st_blocks * 512 < size + (1 << 20)
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="there is no direct I/O")
+@pytest.mark.parametrize(("size", "is_durable"), [(1000, True), (8192, True), (5 << 20, False)])
+def test_a_small_or_unsynced_upload_is_not_direct(tmp_path, monkeypatch, size, is_durable):
+    path, content, flags, pwrite = tmp_path / "a", os.urandom(size), [], os.pwrite
+
+    def watched(descriptor, *arguments):
+        flags.append(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT)
+        return pwrite(descriptor, *arguments)
+
+    monkeypatch.setattr(os, "pwrite", watched)
+    with filesystem_for(str(path)).new_upload(str(path), size, True) as upload:
+        if not is_durable:
+            upload.skip_sync()
+        upload.write(content)
+    assert set(flags) == {0} and path.read_bytes() == content
