@@ -1,7 +1,7 @@
 """Telling optimizer state and moving averages from the model. In doubt, it is the model's."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from tffs import errors
 from tffs.checkpoint.objects.nodes import Graph, reachable
@@ -10,14 +10,16 @@ KERAS_WEIGHTS = "_trainable_variables"
 """A Keras 3 optimizer's list of the model's weights. Its lists of slots are in the same order."""
 KERAS_STATE = "_variables"
 """A Keras 3 optimizer's list of all its own variables."""
+KERAS_STEPS = "_iterations"
+"""A Keras 3 optimizer's count of its steps."""
 
 KERAS_FILE_SCOPE = "optimizer_weights"
 """Starts the name of each optimizer variable in a .keras or .h5 file."""
 
 _TELLING_CHILDREN = (
     {"_trainable_variables_indices"},  # Keras 3
-    {"_iterations", "_learning_rate"},
-    {"_iterations", KERAS_STATE},
+    {KERAS_STEPS, "_learning_rate"},
+    {KERAS_STEPS, KERAS_STATE},
     {"base_optimizer", "loss_scale"},  # Keras 2's LossScaleOptimizer
     {"state", "param_groups"},  # PyTorch
     {"count", "mu", "nu"},  # optax
@@ -127,26 +129,24 @@ def averaged_by_name(names: Collection[str]) -> dict[str, str]:
     return {name: _variable_named(name.rpartition("/")[0], known) for name in shadows}
 
 
-def averaged_by_keras(graph: Graph, optimizers: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Yields each weight and its average, for the Keras 3 optimizers that have `use_ema`.
+def averaged_by_keras(graph: Graph, optimizer: int) -> list[tuple[int, int]]:
+    """Returns each weight and its average, if this is a Keras 3 optimizer that has `use_ema`.
 
     An optimizer makes these in the order of its weights, and ends their names in `_average`.
     """
 
-    def members(optimizer: int, name: str) -> list[int]:
+    def members(name: str) -> list[int]:
         edges = graph.members(optimizer, name)
         return [edges[str(at)] for at in range(len(edges)) if str(at) in edges]
 
     def is_average(node_id: int) -> bool:
         return any(one.full_name.endswith("_average") for one in graph.nodes[node_id].attributes)
 
-    for optimizer in optimizers:
-        weights = members(optimizer, KERAS_WEIGHTS)
-        averages = list(filter(is_average, members(optimizer, KERAS_STATE)))
-        if averages and len(averages) != len(weights):
-            cause = f"an optimizer has {len(averages)} averages for its {len(weights)} weights"
-            raise errors.UnimplementedError(f"{cause}, so they cannot be paired")
-        yield from zip(weights, averages, strict=False)
+    weights, averages = members(KERAS_WEIGHTS), list(filter(is_average, members(KERAS_STATE)))
+    if averages and len(averages) != len(weights):
+        cause = f"an optimizer has {len(averages)} averages for its {len(weights)} weights"
+        raise errors.UnimplementedError(f"{cause}, so they cannot be paired")
+    return list(zip(weights, averages, strict=False))
 
 
 def _variable_named(scope: str, known: set[str]) -> str:

@@ -262,6 +262,10 @@ class CheckpointReader:
         """As `get_tensor`. An unknown name raises a `KeyError`."""
         return self.get_tensor(name)
 
+    def keys(self) -> list[str]:
+        """Returns the sorted names, so that `dict(reader)` reads every tensor."""
+        return list(self._store.names)
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._store.names)
 

@@ -159,7 +159,8 @@ def diff(
 
 def _rank(order: Order, one: Difference) -> tuple[float, str]:
     figure = one.cosine if order == "cosine" else one.relative_change and -one.relative_change
-    if order == "name" or one.kind != "values" or (figure and math.isnan(figure)):
+    is_mismatched = one.kind not in ("values", "plain")
+    if order == "name" or is_mismatched or (figure and math.isnan(figure)):
         return -math.inf, one.name
     return math.inf if figure is None else max(figure, -sys.float_info.max), one.name
 

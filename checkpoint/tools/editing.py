@@ -114,7 +114,7 @@ def edit(
             keys, graph = _new_keys(names, kept, renames, strip_optimizer, drops_graph)
             origins = {key: Origin(reader, before[key]) for key in keys if key in before}
             if use_moving_averages:
-                for key, average in replacing.moving_averages(names, kept).items():
+                for key, average in replacing.moving_averages(reader, names, kept).items():
                     origins[key] = Origin(
                         reader, _checked_average(before, key, average), ("averaged",)
                     )
@@ -148,7 +148,7 @@ def edit(
         notes += saving.notes_on_graphs(reader, target.prefix)
         if strip_optimizer:
             notes += _notes_on_stranded(names, keys)
-        if casts:
+        if casts and isinstance(target, destinations.PrefixDestination):
             notes.append("TensorFlow restores a tensor only into a variable of the same dtype")
 
         def write(stretches: editing_in_store.Stretches | None) -> str:

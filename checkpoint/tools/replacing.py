@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint.formats.progress import Progress
-from tffs.checkpoint.formats.store import TensorInfo
+from tffs.checkpoint.formats.store import Extent, TensorInfo
 from tffs.checkpoint.objects import optimizers
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names, matches_nothing
@@ -24,6 +25,8 @@ from tffs.checkpoint.writing.writer import Writer
 Function = Callable[[str, Array], Any]
 Transform = Function | Mapping[str, Function]
 Step = Literal["averaged", "taken", "transformed"]
+
+_KERAS_POSITION = re.compile(rf"{optimizers.KERAS_FILE_SCOPE}/(?:.*/)?[0-9]+")
 
 
 class Origin(NamedTuple):
@@ -54,15 +57,20 @@ def taken(
     donor: CheckpointReader,
     patterns: Sequence[str],
 ) -> tuple[dict[str, Origin], list[str]]:
-    """Returns the donor's counterpart of each tensor that matches on either side, and notes."""
+    """Returns the donor's counterpart of each tensor that matches, and notes.
+
+    The donor's names count only for a pattern that matches nothing of the source, since one name
+    may be two layers: Keras's `dense_1` in one is `dense_2` in the other.
+    """
     theirs = donor.names(strict=True)
     pairing = pair(names, theirs)
     ours_by_theirs = {other: key for key, other in pairing.keys.items()}
     chosen: set[str] = set()
     for pattern in patterns:
         found = names.selected_by(pattern) - names.matching_by_accident(pattern)
-        others = theirs.selected_by(pattern) - theirs.matching_by_accident(pattern)
-        found.update(ours_by_theirs[key] for key in others if key in ours_by_theirs)
+        if found.isdisjoint(source):
+            others = theirs.selected_by(pattern) - theirs.matching_by_accident(pattern)
+            found.update(ours_by_theirs[key] for key in others if key in ours_by_theirs)
         if not (found := names.wholes(found).intersection(kept) - {OBJECT_GRAPH_KEY}):
             raise matches_nothing(pattern, donor.prefix)
         chosen |= found
@@ -70,6 +78,7 @@ def taken(
     if weights := lacking - names.optimizer_keys - names.moving_average_keys:
         cause = "it has no such tensor to take; give a narrower pattern, or drop the tensor"
         raise errors.InvalidArgumentError(cause, donor.prefix, names.name_of(min(weights)))
+    _check_same_positions(source, donor, chosen)
     guessed = [key for key in pairing.guessed if key in chosen]
     check_not_guessed(names, guessed, source, donor)
     notes = pairing._replace(guessed=guessed).notes(names)
@@ -79,7 +88,46 @@ def taken(
             f"as {names.name_of(min(lacking))!r}, so those are the source's"
         )
     origins = {k: Origin(donor, donor.info(pairing.keys[k]), ("taken",)) for k in chosen - lacking}
-    return origins, notes
+    # A tied model loads its names one over another, so a stale one would undo the change.
+    twins = _tied_to(source, origins, kept)
+    return origins | {twin: origins[key] for twin, key in twins.items()}, notes
+
+
+def _tied_to(
+    source: CheckpointReader, keys: Collection[str], kept: Collection[str]
+) -> dict[str, str]:
+    """Maps each other kept key whose stored bytes are those of one of `keys` to that one."""
+
+    def places(info: TensorInfo) -> tuple[object, ...]:
+        pieces = source.store.pieces(info.name) if info.nbytes else []
+        found = [(one.box, one.location) for one in pieces if isinstance(one.location, Extent)]
+        return tuple((box, e.url, e.offset, e.size, e.view) for box, e in found if not e.decode)
+
+    infos = source.infos()
+    known = {
+        (info.dtype, info.shape, places(info)): info.name for info in infos if info.name in keys
+    }
+    shapes = {shape for _, shape, stored in known if stored}
+    return {
+        info.name: key
+        for info in infos
+        if info.shape in shapes and info.name in kept and info.name not in keys
+        if (stored := places(info)) and (key := known.get((info.dtype, info.shape, stored)))
+    }
+
+
+def _check_same_positions(
+    source: CheckpointReader, donor: CheckpointReader, chosen: set[str]
+) -> None:
+    """A Keras file has its optimizer's variables by position, which freezing a layer shifts."""
+    ours, theirs = (set(filter(_KERAS_POSITION.fullmatch, one)) for one in (source, donor))
+    if ours and theirs and ours != theirs and (wanted := chosen & (ours | theirs)):
+        raise errors.InvalidArgumentError(
+            f"its optimizer has {len(theirs)} variables and the source's {len(ours)}, so their "
+            "positions do not pair; strip the optimizer, or give a narrower pattern",
+            donor.prefix,
+            min(wanted),
+        )
 
 
 def check_slots_fit(
@@ -97,7 +145,9 @@ def check_slots_fit(
             )
 
 
-def moving_averages(names: Names, kept: Collection[str]) -> dict[str, str]:
+def moving_averages(
+    source: CheckpointReader, names: Names, kept: Collection[str]
+) -> dict[str, str]:
     """Returns the key of each weight's moving average. Of several, the one that is kept counts."""
     candidates, labels = defaultdict(list), names.full_names
     keys = {label: key for key, label in labels.items()}
@@ -109,9 +159,14 @@ def moving_averages(names: Names, kept: Collection[str]) -> dict[str, str]:
         candidates[keys[weight]].append(keys[average])
     if names.graph:
         by_node = {owner.node_id: key for key, owner in names.owners.items()}
-        for node, slot in optimizers.averaged_by_keras(names.graph, names.optimizers):
-            if node in by_node and slot in by_node:
-                candidates[by_node[node]].append(by_node[slot])
+        for optimizer in names.optimizers:
+            pairs = optimizers.averaged_by_keras(names.graph, optimizer)
+            steps = by_node.get(names.graph.edges[optimizer].get(optimizers.KERAS_STEPS, -1))
+            # Until its first step, Keras's averages are zeros. Each weight is then its own average.
+            is_unused = pairs and steps and not read_whole(source, steps).any()
+            for node, slot in pairs:
+                if node in by_node and slot in by_node:
+                    candidates[by_node[node]].append(by_node[node if is_unused else slot])
     found = {}
     for weight in sorted(candidates.keys() & kept):
         averages = sorted(set(candidates[weight]))

@@ -1,7 +1,9 @@
 """Statistics of each step of a run, to find where it went wrong."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from tffs import errors, uri
@@ -35,12 +37,16 @@ class RunStatistics(list[StepStats]):
     """The result of `run_stats`: a list of `StepStats`, by series and then by step."""
 
     def first_nans(self) -> list[StepStats]:
-        """Returns the earliest step with a NaN, for each series that has one."""
-        return _firsts(step for step in self if step.nans)
+        """Returns the earliest step with a NaN, for each series that has one.
+
+        Those of a series' first step may be meant, as in a mask or a best score so far. So that
+        step is followed by the earliest where other tensors have one, which names only those.
+        """
+        return [s._replace(with_nan=new) for s, new in _firsts(self, attrgetter("with_nan"))]
 
     def first_infs(self) -> list[StepStats]:
-        """Returns the earliest step with an infinity, for each series that has one."""
-        return _firsts(step for step in self if step.infs)
+        """As `first_nans`, for infinities."""
+        return [s._replace(with_inf=new) for s, new in _firsts(self, attrgetter("with_inf"))]
 
     def _repr_html_(self) -> str:
         rows = (
@@ -55,11 +61,19 @@ class RunStatistics(list[StepStats]):
         return notebook.table(f"{len(self):,} checkpoints", header, rows, notes)
 
 
-def _firsts(steps: Iterable[StepStats]) -> list[StepStats]:
-    found: dict[str, StepStats] = {}
-    for step in steps:
-        found.setdefault(series_path(step.saved), step)
-    return list(found.values())
+def _firsts(
+    steps: Iterable[StepStats], affected: Callable[[StepStats], tuple[str, ...]]
+) -> Iterator[tuple[StepStats, tuple[str, ...]]]:
+    """Yields steps with their newly affected tensors. `steps` are in the order of their series."""
+    readable = (step for step in steps if not step.fault)
+    for _, (first, *later) in groupby(readable, lambda step: series_path(step.saved)):
+        if known := set(affected(first)):
+            yield first, affected(first)
+        for step in later:
+            if new := tuple(name for name in affected(step) if name not in known):
+                yield step, new
+                break
+            known.intersection_update(affected(step))
 
 
 def run_stats(
@@ -79,7 +93,7 @@ def run_stats(
     select, exclude = as_list(select), as_list(exclude)
     if not found:
         raise errors.NotFoundError("this folder holds no checkpoint", paths.expand(directory))
-    found.sort(key=lambda saved: (natural_key(series_path(saved)), saved.step or 0))
+    found.sort(key=lambda one: (natural_key(path := series_path(one)), path, one.step or 0))
     results, done, total = RunStatistics(), 0, sum(saved.nbytes or 0 for saved in found)
     failures = []
     for saved in found:

@@ -96,7 +96,7 @@ def _hiding_secrets(ctx: click.Context) -> Iterator[None]:
     """Redacts usage errors, in which click quotes the arguments."""
     try:
         yield
-    except click.exceptions.NoArgsIsHelpError:
+    except (click.exceptions.NoArgsIsHelpError, click.MissingParameter):  # These quote none.
         raise
     except click.UsageError as error:
         message = _SECRET_SETTING.sub(r"\1***", error.format_message())

@@ -54,3 +54,12 @@ def test_sorting_and_the_cases_without_a_figure():
     by_cosine = report("diff", "a", "b", "--sort", "cosine", status=1)["differences"]
     assert [one["name"] for one in by_cosine[:3]] == ["nan", "shape", "turned"]
     assert "0.894427" in run("diff", "a", "b", status=1).stdout
+
+
+@pytest.mark.parametrize("order", ["change", "cosine"])
+def test_sorting_puts_a_torch_files_counters_after_its_weights(order):
+    torch = pytest.importorskip("torch")
+    for epoch in 1, 2:
+        torch.save({"epoch": epoch, "w": torch.tensor([1.0, epoch])}, f"{epoch}.pt")
+    found = checkpoint.diff("1.pt", "2.pt", sort=order).differences
+    assert [one.name for one in found] == ["w", "epoch"]

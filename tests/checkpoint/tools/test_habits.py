@@ -121,6 +121,15 @@ def test_colour_and_progress_only_in_a_terminal():
     assert "\x1b" not in process("stats", "m").stdout.decode()
 
 
+def test_a_missing_argument_lists_its_choices_on_lines():
+    assert "Choose from:\n\tbash" in run("completion", status=2).stderr
+
+
+def test_a_reader_converts_to_a_dict():
+    with checkpoint.load_checkpoint(checkpoint.save("m", {"w1": 1, "w2": 2})) as reader:
+        assert dict(reader) == {"w1": 1, "w2": 2}
+
+
 def test_shell_completion(saved):
     assert "_TFFS_COMPLETE" in run("completion", "zsh").stdout
     for words, expected in {

@@ -118,3 +118,64 @@ def test_a_function_needs_memory_for_one_tensor_at_a_time():
         tracemalloc.stop()
     assert max(peaks) - min(peaks) < 6 * size
     assert np.array_equal(checkpoint.load("out")["w23"], noise(size // 4) * 2)
+
+
+def test_before_its_first_step_a_keras_weight_is_its_own_average(tf):
+    optimizer = tf.keras.optimizers.Adam(use_ema=True)
+    model = keras_model(tf, 1)
+    optimizer.build(model.trainable_weights)
+    tf.train.Checkpoint(model=model, optimizer=optimizer).write("ckpt")
+    checkpoint.edit("ckpt", "out", use_moving_averages=True, strip_optimizer=True)
+    fresh = keras_model(tf, 2)
+    tf.train.Checkpoint(model=fresh).read("out").assert_consumed()
+    assert all(map(np.array_equal, fresh.get_weights(), model.get_weights()))
+
+
+@pytest.mark.parametrize("source", ["a.pt", "a"])
+def test_taking_a_tied_weight_takes_it_under_every_name(source):
+    torch = pytest.importorskip("torch")
+
+    def tied():
+        names = "embed", "head", "target"
+        model = torch.nn.ModuleDict({name: torch.nn.Embedding(256, 64) for name in names})
+        model.head.weight = model.embed.weight
+        model.target.load_state_dict(model.embed.state_dict())  # Equal, but not tied.
+        return model
+
+    ours, theirs, fresh = tied(), tied(), tied()
+    torch.save(ours.state_dict(), "a.pt")
+    checkpoint.save("a", dict(ours.state_dict()))
+    checkpoint.save("b.safetensors", {"embed.weight": theirs.embed.weight})
+    checkpoint.edit(source, "out.safetensors", take="embed", take_from="b.safetensors")
+    fresh.load_state_dict(checkpoint.load("out.safetensors", framework="torch"))
+    assert torch.equal(fresh.embed.weight, theirs.embed.weight)
+    assert torch.equal(fresh.target.weight, ours.target.weight)
+
+
+def test_a_pattern_takes_by_the_sources_names_where_keras_renumbered(tf):
+    def saved(name, first):
+        layers = [tf.keras.layers.Dense(4, name=f"dense_{first + n}") for n in range(3)]
+        tf.keras.Sequential([tf.keras.Input((4,)), *layers]).save(name)
+        return [layer.kernel.numpy() for layer in layers]
+
+    ours, theirs = saved("a.keras", 1), saved("b.keras", 2)
+    for pattern, expected in {
+        "dense_2/": [ours[0], theirs[1], ours[2]],
+        "dense_4/": [ours[0], ours[1], theirs[2]],
+    }.items():
+        checkpoint.edit("a.keras", "out", take=pattern, take_from="b.keras", overwrite=True)
+        found = checkpoint.load("out")
+        assert np.array_equal([found[f"dense_{n}/kernel"] for n in (1, 2, 3)], expected)
+
+
+def test_a_keras_files_slots_are_not_taken_from_shifted_positions(tf):
+    for name, frozen in ("a.keras", 0), ("b.keras", 1):
+        layers = [tf.keras.layers.Dense(4, name=f"l{n}", trainable=n >= frozen) for n in range(2)]
+        model = tf.keras.Sequential([tf.keras.Input((4,)), *layers])
+        model.compile("adam", "mse")
+        model.optimizer.build(model.trainable_weights)
+        model.save(name)
+    for a, b in ("a.keras", "b.keras"), ("b.keras", "a.keras"):
+        assert "positions do not pair" in error("edit", a, "out", "--take", ".", "--from", b)
+    run("edit", "a.keras", "out", "--take", ".", "--from", "b.keras", "--strip-optimizer")
+    assert np.array_equal(checkpoint.load("out")["l0/kernel"], layers[0].kernel)

@@ -91,6 +91,13 @@ def test_stats_says_where_nan_first_appears():
     assert "1 unreadable" in run("stats", "-r", "run", status=2).stdout
 
 
+def test_an_infinity_that_was_always_there_does_not_hide_a_new_one():
+    for step, w in enumerate([1, 1, np.inf, np.inf]):
+        checkpoint.save(f"run/ckpt-{step}", {"best": np.inf, "w": np.float32([w])})
+    shown = run("stats", "--run", "run", status=1).stdout
+    assert "in ckpt-0:\n  best\nInf first appears in ckpt-2:\n  w\n4 checkpoints" in shown
+
+
 def test_each_series_has_its_own_first_nan():
     for name, step in [("x", 1), ("x", 2), ("y", 5)]:
         checkpoint.save(f"all/{name}/step_{step}/model.safetensors", {"w": np.float32([np.nan])})
