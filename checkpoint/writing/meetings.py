@@ -240,14 +240,20 @@ class Meeting:
             self._keys.remove(key)
 
     def _wait(self, keys: dict[int, str]) -> dict[int, Any]:
-        """Returns the message under each rank's key, and adds those that fall silent to `_lost`."""
+        """Returns the message under each rank's key, and adds those that fall silent to `_lost`.
+
+        A long gap between two checks counts as a short one. This process was frozen then, as by
+        SIGSTOP or a VM's migration, and the others may have been too.
+        """
         started = checked = time.monotonic()
-        heard: dict[int, tuple[bytes | None, float]] = dict.fromkeys(keys, (None, started))
+        interval, listened = self._silence / _BEATS_PER_SILENCE, 0.0
+        heard: dict[int, tuple[bytes | None, float]] = dict.fromkeys(keys, (None, listened))
         found = {}
         while True:
             now = time.monotonic()
-            is_check_due = now - checked > self._silence / _BEATS_PER_SILENCE
-            checked = now if is_check_due else checked
+            if is_check_due := now - checked > interval:
+                listened += min(now - checked, 2 * interval)
+                checked = now
             for rank, (last_beat, heard_at) in list(heard.items()):
                 if (first := self._mailbox.get(keys[rank])) is not None:
                     found[rank] = self._decode(keys[rank], first)
@@ -258,9 +264,10 @@ class Meeting:
                 if not is_check_due:
                     continue
                 beat = self._mailbox.get(self._key("beat", rank))
+                patience = self._silence if beat or self._has_met else self._timeout
                 if beat != last_beat:
-                    heard[rank] = beat, now
-                elif now - heard_at > (self._silence if beat or self._has_met else self._timeout):
+                    heard[rank] = beat, listened
+                elif listened - heard_at > patience:
                     self._lost.add(rank)
                     del heard[rank]
             if not heard:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,6 +230,23 @@ def test_a_slow_rank_is_not_taken_for_dead(cluster, monkeypatch, slow):
 
     monkeypatch.setattr(shares, "write_share", write_slowly)
     cluster(timeout=1).save(1)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_job_that_was_frozen_as_a_whole_takes_no_rank_for_dead(cluster, monkeypatch, slow):
+    def write_after_a_freeze(sharded, rank, *rest, write=shares.write_share):
+        if rank == slow:
+            for _ in range(3):  # The clock jumps, and no rank has had a turn to beat.
+                time.sleep(0.05)
+                frozen.append(3600)
+            time.sleep(0.05)
+        return write(sharded, rank, *rest)
+
+    frozen = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(frozen), sleep=time.sleep)
+    monkeypatch.setattr(meetings, "time", clock)
+    monkeypatch.setattr(shares, "write_share", write_after_a_freeze)
+    cluster().save(1)
 
 
 @pytest.mark.parametrize("interrupted", [0, 1])
