@@ -27,6 +27,13 @@ def resolve(path: uri.PathLike) -> Source:
     return _in_archive(source, member) if source.format in registry.ARCHIVES else source
 
 
+def check_outside_archives(url: str) -> None:
+    """Refuses to delete from a folder that is an archive, or lies in one."""
+    if archive := _archive_above(url + "/")[0]:
+        cause = "nothing can be deleted inside an archive; unpack it, or delete all of it"
+        raise errors.FailedPreconditionError(cause, archive.prefix)
+
+
 def _archive_above(url: str) -> tuple[Source | None, str]:
     """Returns the archive that a path leads through, if any, and the rest of the path."""
     for slash in () if uri.has_query(url) else re.finditer("/", url):

@@ -8,7 +8,7 @@ from typing import Any
 from tffs.checkpoint.tensors import frameworks
 from tffs.checkpoint.tensors.values import Chunked, stated_numbers
 
-_MIN_TIED_SIZE = 64 << 10  # Smaller tensors are written in batches, and cost little.
+_MIN_TIED_SIZE = 64 << 10  # Unless the tie matters to the model, smaller repeats cost little.
 _MAX_TIES = 64  # Readers refuse a file whose bytes are used over 100 times.
 
 
@@ -28,7 +28,7 @@ def prepare(tensors: Mapping[str, Any]) -> dict[str, Any]:
         if adapter is None or (dtype := stated_numbers(value)) is None:
             continue
         shape = tuple(map(int, value.shape))
-        if math.prod(shape) * dtype.size >= _MIN_TIED_SIZE:
+        if math.prod(shape) * dtype.size >= (1 if adapter.ties_weights else _MIN_TIED_SIZE):
             first, ties = firsts.get(identity := adapter.identity(value), (name, _MAX_TIES))
             if ties < _MAX_TIES:
                 firsts[identity], prepared[name] = (first, ties + 1), Tie(first)

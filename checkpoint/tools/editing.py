@@ -17,7 +17,7 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors import dtypes
 from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
-from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving
+from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving, tied_weights
 from tffs.checkpoint.tools.copying.in_store import DeclinedError
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
 from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
@@ -123,11 +123,20 @@ def edit(
                 origins |= taken
                 for key in names.keys[len(before) :]:
                     before[key] = donor.info(key)._replace(name=key)
+            replaced = {key for key, origin in origins.items() if origin.steps}
+            for twin, key in tied_weights.twins(reader, replaced, kept).items():
+                origins[twin] = origins[key]
             _check_tables_whole(find_tables(names, before.__getitem__), keys)
             if transform is not None:
-                origins |= stack.enter_context(replacing.transformed(names, origins, transform))
+                results = stack.enter_context(replacing.transformed(names, origins, transform))
+                # A new shape under one name cannot be loaded into a tied model unnoticed.
+                fitting = {k for k, new in results.items() if new.info.shape == before[k].shape}
+                tied_weights.check_transformed_alike(reader, names, fitting, kept - results.keys())
+                origins |= results
+            replaced = {key for key, origin in origins.items() if origin.steps}
+            notes += tied_weights.notes_on_copies(reader, names, replaced, kept)
             replacing.check_slots_fit(names, before, origins)
-            casts = _casts(names, {key: origins[key].info for key in keys}, cast)
+            casts = _casts(reader, names, {key: origins[key].info for key in keys}, cast)
         after = {key: _edited(origins[key].info, new, casts.get(key)) for key, new in keys.items()}
         at_hand = {} if graph is None else {OBJECT_GRAPH_KEY: graph}
         new_graph = Graph(graph) if graph else None if drops_graph else names.graph
@@ -165,7 +174,7 @@ def edit(
 
         if not dry_run:
             is_dropping, stretches = len(keys) < len(before), None
-            keeps_values = not (casts or any(origin.steps for origin in origins.values()))
+            keeps_values = not (casts or replaced)
             if (renames or is_dropping) and keeps_values and max_shard_size is None:
                 new_keys = {key: new for key, new in keys.items() if key not in at_hand}
                 stretches = editing_in_store.plan(reader, target, new_keys, is_dropping, progress)
@@ -306,7 +315,9 @@ def _renames_nothing(pattern: str) -> errors.TffsError:
     )
 
 
-def _casts(names: Names, infos: Mapping[str, TensorInfo], cast: Any) -> dict[str, DType]:
+def _casts(
+    source: CheckpointReader, names: Names, infos: Mapping[str, TensorInfo], cast: Any
+) -> dict[str, DType]:
     """Returns the new dtype of each tensor that gets one."""
     if cast is None:
         return {}
@@ -320,5 +331,7 @@ def _casts(names: Names, infos: Mapping[str, TensorInfo], cast: Any) -> dict[str
         if not matching:
             which = f" that matches {pattern!r}" if pattern else ""
             raise errors.InvalidArgumentError(f"there is no floating-point tensor{which} to cast")
+        if matching != floats:
+            matching.update(tied_weights.twins(source, matching, floats))
         chosen |= dict.fromkeys(matching, dtype)
     return {key: dtype for key, dtype in chosen.items() if dtype is not infos[key].dtype}

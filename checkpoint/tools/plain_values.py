@@ -1,4 +1,4 @@
-"""Comparing the numbers and strings that PyTorch's files hold beside their tensors."""
+"""Comparing and finding the numbers and strings that PyTorch's files hold beside their tensors."""
 
 import json
 from collections.abc import Iterator
@@ -26,16 +26,23 @@ def differences(
             return len(a) == len(b) and all(map(is_close, a, b))
         return bool(a == b) or (type(a) is type(b) is float and abs(a - b) <= atol + rtol * abs(b))
 
-    def matches(patterns: Patterns, path: str) -> bool:
-        return any(one == path or compile_pattern(one).search(path) for one in as_list(patterns))
-
     a, b = (dict(_leaves(reader.metadata, "")) for reader in readers)
     for path in a.keys() | b.keys():
         if path in a and path in b and is_close(a[path], b[path]):
             continue
-        if (not select or matches(select, path)) and not matches(exclude, path):
+        if (not select or _matches(select, path)) and not _matches(exclude, path):
             one, other = (json.dumps(side[path]) if path in side else None for side in (a, b))
             yield path, (one, other)
+
+
+def matching(reader: CheckpointReader, patterns: Patterns) -> list[str]:
+    """Returns the paths of the values that match."""
+    leaves = _leaves(reader.metadata, "") if reader.format in _FORMATS else ()
+    return [path for path, _ in leaves if _matches(patterns, path)]
+
+
+def _matches(patterns: Patterns, path: str) -> bool:
+    return any(one == path or compile_pattern(one).search(path) for one in as_list(patterns))
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tffs import errors
+from tffs import errors, uri
+from tffs.checkpoint.reading.loading import with_reader
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.boxes import Selection, slices_of
 from tffs.checkpoint.tensors.dtypes import Array
@@ -14,8 +15,13 @@ from tffs.checkpoint.tensors.indexing import parse_index
 _MAX_READ_SIZE = 4 << 20
 
 
-def preview(reader: CheckpointReader, name: str, index: Any = ()) -> str:
-    """Returns what NumPy would print for `tensor[index]`, and reads little more than that."""
+def preview(reader: CheckpointReader | uri.PathLike, name: str, index: Any = ()) -> str:
+    """Returns what NumPy would print for `tensor[index]`, and reads little more than that.
+
+    `reader` is an open checkpoint, or the path of one.
+    """
+    if not isinstance(reader, CheckpointReader):
+        return with_reader(reader, lambda opened: preview(opened, name, index))
     tensor, itemsize = reader.get_slice(name), reader.info(name).dtype.size
     with errors.at(reader.prefix, name):
         selection, view = parse_index(index, tensor.shape)

@@ -10,13 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint.formats.progress import Progress
-from tffs.checkpoint.formats.store import Extent, TensorInfo
+from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects import optimizers
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names, matches_nothing
 from tffs.checkpoint.objects.pairing import pair
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
+from tffs.checkpoint.tools import plain_values
 from tffs.checkpoint.tools.saving import check_not_guessed
 from tffs.checkpoint.tools.streaming import Part, Work, stream
 from tffs.checkpoint.tools.tables import read_whole
@@ -88,32 +89,13 @@ def taken(
             f"as {names.name_of(min(lacking))!r}, so those are the source's"
         )
     origins = {k: Origin(donor, donor.info(pairing.keys[k]), ("taken",)) for k in chosen - lacking}
-    # A tied model loads its names one over another, so a stale one would undo the change.
-    twins = _tied_to(source, origins, kept)
-    return origins | {twin: origins[key] for twin, key in twins.items()}, notes
-
-
-def _tied_to(
-    source: CheckpointReader, keys: Collection[str], kept: Collection[str]
-) -> dict[str, str]:
-    """Maps each other kept key whose stored bytes are those of one of `keys` to that one."""
-
-    def places(info: TensorInfo) -> tuple[object, ...]:
-        pieces = source.store.pieces(info.name) if info.nbytes else []
-        found = [(one.box, one.location) for one in pieces if isinstance(one.location, Extent)]
-        return tuple((box, e.url, e.offset, e.size, e.view) for box, e in found if not e.decode)
-
-    infos = source.infos()
-    known = {
-        (info.dtype, info.shape, places(info)): info.name for info in infos if info.name in keys
-    }
-    shapes = {shape for _, shape, stored in known if stored}
-    return {
-        info.name: key
-        for info in infos
-        if info.shape in shapes and info.name in kept and info.name not in keys
-        if (stored := places(info)) and (key := known.get((info.dtype, info.shape, stored)))
-    }
+    if values := plain_values.matching(donor, patterns):
+        more = f" and {len(values) - 1:,} more" if values[1:] else ""
+        notes.append(
+            f"only tensors are taken, so not {values[0]!r}{more}, which "
+            f"{uri.redact(donor.prefix)} holds as metadata; the result has the source's"
+        )
+    return origins, notes
 
 
 def _check_same_positions(

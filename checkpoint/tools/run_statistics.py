@@ -39,8 +39,8 @@ class RunStatistics(list[StepStats]):
     def first_nans(self) -> list[StepStats]:
         """Returns the earliest step with a NaN, for each series that has one.
 
-        Those of a series' first step may be meant, as in a mask or a best score so far. So that
-        step is followed by the earliest where other tensors have one, which names only those.
+        Those of a series' first step may be meant, as in a mask. So that step is followed by the
+        earliest where other tensors have one, which names only those.
         """
         return [s._replace(with_nan=new) for s, new in _firsts(self, attrgetter("with_nan"))]
 
@@ -131,9 +131,9 @@ def _summary(saved: SavedCheckpoint, tensors: list[TensorStats]) -> StepStats:
     return StepStats(
         saved,
         sum(one.nans for one in tensors),
-        sum(one.infs for one in tensors),
+        sum(one.infs for one in tensors if one.is_broken),
         math.hypot(*norms) / math.sqrt(count) if count else None,
         max(extremes, default=None),
         tuple(one.readable_name for one in tensors if one.nans),
-        tuple(one.readable_name for one in tensors if one.infs),
+        tuple(one.readable_name for one in tensors if one.infs and one.is_broken),
     )

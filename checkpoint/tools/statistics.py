@@ -1,6 +1,7 @@
 """Statistics of each tensor, in one pass."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from tffs.checkpoint.tools.streaming import blocks, stream
 MAX_BINS = 16
 _MIN_EXPONENT = -1000  # So that 2.0**-exponent does not overflow.
 _FLOAT64_DIGITS = 53
+_SCORE = re.compile(r"best|\bcallbacks/")  # As in Lightning's `callbacks/.../kth_value`.
 
 
 class Histogram(NamedTuple):
@@ -46,6 +48,13 @@ class TensorStats(NamedTuple):
     std: float | None = None
     histogram: Histogram | None = None
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether it has a NaN or an infinity, other than a best score that is still infinite."""
+        if self.infs and not self.info.shape and _SCORE.search(self.readable_name):
+            return False
+        return bool(self.nans or self.infs)
+
 
 class Statistics(list[TensorStats]):
     """The result of `stats`: a list of `TensorStats`, with the checkpoint's `prefix`."""
@@ -54,7 +63,7 @@ class Statistics(list[TensorStats]):
 
     def _repr_html_(self) -> str:
         """Tensors with a NaN or an infinity come first, as the table may be cut."""
-        ordered = sorted(self, key=lambda one: not (one.nans or one.infs))
+        ordered = sorted(self, key=lambda one: not one.is_broken)
         header = "name", "min", "max", "mean", "std", "zeros", "NaN", "Inf"
         rows = (
             (s.readable_name, s.min, s.max, s.mean, s.std, s.zeros, s.nans, s.infs) for s in ordered

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tffs import errors, uri
 from tffs.checkpoint.formats import listing, paths, progress
 from tffs.checkpoint.formats.listing import Source, split_name
-from tffs.checkpoint.reading.sources import locate
+from tffs.checkpoint.reading.sources import check_outside_archives, locate
 from tffs.checkpoint.training import catalog, history, state_file
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of
@@ -118,6 +118,7 @@ def delete_checkpoint(path: uri.PathLike, *, dry_run: bool = False) -> list[str]
     """
     prefix = paths.destination(path)
     directory, name = uri.split(paths.absolute(prefix))
+    check_outside_archives(directory)
     deletion = _plan_exactly(folders.look(directory), name, prefix)
 
     def change(folder: Folder) -> None:

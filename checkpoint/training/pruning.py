@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths
 from tffs.checkpoint.formats.listing import split_name
-from tffs.checkpoint.reading import loading
+from tffs.checkpoint.reading import loading, sources
 from tffs.checkpoint.training import deleting, history, leftovers
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of
@@ -26,7 +26,8 @@ def prune(directory: uri.PathLike, retention: Retention, *, dry_run: bool = Fals
     Each series of names, such as `ckpt-N` and `best-N`, is judged apart. Before any of a series is
     deleted, its latest is verified; one that fails does not count.
     """
-    folder = folders.look(paths.expand(directory), strict=True, must_exist=True)
+    sources.check_outside_archives(url := paths.expand(directory))
+    folder = folders.look(url, strict=True, must_exist=True)
     found = folder.describe(folder.checkpoints())
     _check_metric(folder, found, retention)
     no_step = retention.reason(Rule.NO_STEP)

@@ -39,7 +39,7 @@ def command(path: str, is_run: bool, keys: bool, as_json: bool, **patterns: Any)
         results = stats(path, progress=report, **patterns)
     if keys:
         results[:] = [one._replace(readable_name=one.info.name) for one in results]
-    broken = [one for one in results if one.nans or one.infs]
+    broken = [one for one in results if one.is_broken]
     if as_json:
         tensors = list(map(_as_json, results))
         output.print_json({"ok": not broken, "prefix": results.prefix, "tensors": tensors})

@@ -96,7 +96,7 @@ class DataFiles:
         self._batch: list[bytes] = []
         self._batch_room = -1
         self._shapes: dict[Shape, Shape] = {}  # Tensors of one shape share its tuple.
-        self._rows: dict[bytes, int] = {}  # Of the entries that were not batched.
+        self._rows: dict[bytes, int] = {}  # Of the entries so far, once `add_again` needs them.
 
     def add_small(self, key: bytes, dtype_number: int, array: Array) -> bool:
         """Takes a native-order numeric array if it is small and fits the batch in hand."""
@@ -146,14 +146,14 @@ class DataFiles:
 
     def attach(self, entries: NewEntries) -> None:
         """Takes a finished file's entries as the next shard's. It precedes every other call."""
-        first = len(self.entries.keys)
-        self._rows.update(zip(entries.keys, count(first)))
         self.entries.extend(entries, [self.layout.shard] * len(entries.keys))
         self.layout.shard += 1
 
     def add_again(self, key: bytes, first: bytes) -> None:
-        """Adds an entry for the very bytes that `add_numbers` wrote for `first`."""
+        """Adds an entry for the very bytes that were written for `first`."""
         self._write_batch()
+        known = len(self._rows)
+        self._rows.update(zip(self.entries.keys[known:], count(known)))
         self.entries.repeat(self._rows[first], key)
 
     def add_strings(self, key: bytes, arrays: Iterable[Array], shape: Callable[[], Shape]) -> None:
@@ -219,7 +219,6 @@ class DataFiles:
     ) -> None:
         self.layout.position = self._current_file().tell()
         place = self._shard, start, self.layout.position - start
-        self._rows[key] = len(self.entries.keys)
         self.entries.append(key, dtype.as_datatype_enum, shape, *place, checksum, extras)
 
     def _write_batch(self) -> None:

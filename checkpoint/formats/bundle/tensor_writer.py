@@ -149,7 +149,7 @@ class NewTensors:
         return is_added
 
     def _tie(self, key: bytes, first: bytes) -> None:
-        """Lists the bytes of a large tensor, or of the slices added so far, under another key."""
+        """Lists the bytes of a tensor, or of the slices added so far, under another key."""
         if tensor := self.sliced.get(first):
             self.sliced[key] = SlicedTensor(tensor.dtype, tensor.shape, list(tensor.boxes))
             for box in tensor.boxes:

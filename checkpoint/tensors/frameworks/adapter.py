@@ -53,6 +53,8 @@ class Adapter:
     """The methods that take a `tensor` are called only with instances of `tensor_types`."""
 
     tensor_types: tuple[type, ...] = ()
+    ties_weights = False
+    """Whether a tensor in two places is one weight of a model, rather than two that are equal."""
 
     def holder(self, value: Any) -> Holder | None:
         """Returns None unless `value` is one of the framework's objects with state."""

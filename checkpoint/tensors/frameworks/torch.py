@@ -32,6 +32,7 @@ _ADDED_TO_GROUPS = ("_lr", "_momentum", "param_names")
 
 class _Torch(Adapter):
     tensor_types = (torch.Tensor,)
+    ties_weights = True
 
     def holder(self, value: Any) -> Holder | None:
         if not isinstance(value, torch.optim.Optimizer):

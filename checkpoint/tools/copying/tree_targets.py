@@ -39,7 +39,7 @@ def examine(plan: Plan, roots: list[str], overwrite: bool) -> list[File]:
     replaced = [file for file in files if file.base and not file.has_arrived]
     _check_replaceable(files, replaced)
     if replaced and not overwrite:
-        more = f", as do {len(replaced) - 1:,} more files" if replaced[1:] else ""
+        more = f" (one of {len(replaced):,} such files)" if replaced[1:] else ""
         cause = f"it differs from its source{more}; replace with --force (overwrite=True)"
         raise errors.AlreadyExistsError(cause, replaced[0].target)
     return files

@@ -271,3 +271,11 @@ def test_tensorflow_resumes_the_copy_of_a_run_that_it_took_back(tf):
     checkpoint.copy_run("run", "copy")
     assert tf.train.latest_checkpoint("copy") == "copy/ckpt-2"
     assert steps_in("copy") == steps_in("run") == ([1, 2], [3])
+
+
+def test_a_refusal_counts_the_files_that_differ():
+    for folder in "ours", "theirs":
+        os.mkdir(folder)
+        for name in "ab":
+            Path(folder, name).write_text(folder)
+    assert "(one of 2 such files)" in error("fs", "cp", "-r", "ours/.", "theirs")

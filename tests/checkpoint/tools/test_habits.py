@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -179,3 +180,19 @@ def test_long_notes_and_metrics_fit_80_columns():
     lines = click.unstyle(in_terminal(*COMMAND, "list", "runs")).splitlines()
     assert max(map(len, lines)) <= 80
     assert "is missing" in " ".join(lines) and "metric_5=0.3333" in " ".join(lines)
+
+
+def test_a_preview_takes_a_path():
+    assert checkpoint.preview(checkpoint.save("m", {"w": [1, 2, 3]}), "w", slice(2)) == "[1 2]"
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_deleting_inside_an_archive_is_refused_in_plain_words(kind):
+    checkpoint.save("run/ckpt-1", {"w": 1})
+    shutil.make_archive("all", kind, base_dir="run")
+    for words in (
+        ["rm", f"all.{kind}/run/ckpt-1"],
+        ["prune", f"all.{kind}/run", "--keep", "1"],
+        ["prune", f"all.{kind}", "--keep", "1"],
+    ):
+        assert "nothing can be deleted inside an archive" in error(*words)

@@ -131,27 +131,6 @@ def test_before_its_first_step_a_keras_weight_is_its_own_average(tf):
     assert all(map(np.array_equal, fresh.get_weights(), model.get_weights()))
 
 
-@pytest.mark.parametrize("source", ["a.pt", "a"])
-def test_taking_a_tied_weight_takes_it_under_every_name(source):
-    torch = pytest.importorskip("torch")
-
-    def tied():
-        names = "embed", "head", "target"
-        model = torch.nn.ModuleDict({name: torch.nn.Embedding(256, 64) for name in names})
-        model.head.weight = model.embed.weight
-        model.target.load_state_dict(model.embed.state_dict())  # Equal, but not tied.
-        return model
-
-    ours, theirs, fresh = tied(), tied(), tied()
-    torch.save(ours.state_dict(), "a.pt")
-    checkpoint.save("a", dict(ours.state_dict()))
-    checkpoint.save("b.safetensors", {"embed.weight": theirs.embed.weight})
-    checkpoint.edit(source, "out.safetensors", take="embed", take_from="b.safetensors")
-    fresh.load_state_dict(checkpoint.load("out.safetensors", framework="torch"))
-    assert torch.equal(fresh.embed.weight, theirs.embed.weight)
-    assert torch.equal(fresh.target.weight, ours.target.weight)
-
-
 def test_a_pattern_takes_by_the_sources_names_where_keras_renumbered(tf):
     def saved(name, first):
         layers = [tf.keras.layers.Dense(4, name=f"dense_{first + n}") for n in range(3)]
@@ -179,3 +158,12 @@ def test_a_keras_files_slots_are_not_taken_from_shifted_positions(tf):
         assert "positions do not pair" in error("edit", a, "out", "--take", ".", "--from", b)
     run("edit", "a.keras", "out", "--take", ".", "--from", "b.keras", "--strip-optimizer")
     assert np.array_equal(checkpoint.load("out")["l0/kernel"], layers[0].kernel)
+
+
+def test_a_plain_value_that_matches_is_named_as_not_taken():
+    torch = pytest.importorskip("torch")
+    for epoch in 1, 2:
+        torch.save({"epoch": epoch, "model": {"w": torch.full([2], epoch)}}, f"{epoch}.pt")
+    shown = run("edit", "1.pt", "out", "--take", "model/w|epoch", "--from", "2.pt").output
+    assert "only tensors are taken, so not 'epoch'" in shown
+    assert not checkpoint.edit("1.pt", "quiet", take="model/w", take_from="2.pt").written.notes

@@ -93,9 +93,23 @@ def test_stats_says_where_nan_first_appears():
 
 def test_an_infinity_that_was_always_there_does_not_hide_a_new_one():
     for step, w in enumerate([1, 1, np.inf, np.inf]):
-        checkpoint.save(f"run/ckpt-{step}", {"best": np.inf, "w": np.float32([w])})
+        checkpoint.save(f"run/ckpt-{step}", {"mask": [0, -np.inf], "w": np.float32([w])})
     shown = run("stats", "--run", "run", status=1).stdout
-    assert "in ckpt-0:\n  best\nInf first appears in ckpt-2:\n  w\n4 checkpoints" in shown
+    assert "in ckpt-0:\n  mask\nInf first appears in ckpt-2:\n  w\n4 checkpoints" in shown
+
+
+def test_a_best_score_that_is_still_infinite_is_no_fault():
+    torch = pytest.importorskip("torch")
+    os.mkdir("run")
+    callbacks = {"ModelCheckpoint{'monitor': None}": {"kth_value": torch.tensor(np.inf)}}
+    state = {"state_dict": {"scale": torch.tensor(1.0)}, "callbacks": callbacks}
+    for step in 1, 2:
+        torch.save(state, f"run/epoch=0-step={step}.ckpt")
+    assert report("stats", "--run", "run")["ok"]
+    assert report("stats", "run/epoch=0-step=1.ckpt")["ok"]
+    state["state_dict"]["scale"] /= 0
+    torch.save(state, "run/epoch=0-step=3.ckpt")
+    assert "step=3.ckpt:\n  state_dict/scale\n3 " in run("stats", "-r", "run", status=1).stdout
 
 
 def test_each_series_has_its_own_first_nan():
