@@ -64,7 +64,7 @@ def main(folder):
     with pytest.raises(errors.InvalidArgumentError, match=r"optimizer\.build"):
         manager.restore(into={"optimizer": keras.optimizers.Adam()}, partial=True)
     with pytest.raises(
-        errors.InvalidArgumentError, match="'model/dense' is only in the checkpoint"
+        errors.InvalidArgumentError, match="'model/blocks.0' is only in the checkpoint"
     ):
         manager.restore(1, into={"model": Net()})
 
@@ -81,6 +81,33 @@ def main(folder):
     assert len(checkpoint.list_variables(f"{folder}/out/m")) == len(weights) + 1
     checkpoint.load_tree(f"{folder}/out/m", into={"model": (fresh := build(4))})
     assert values_of(fresh.variables) == weights
+
+    class Heads(keras.Model):
+        def __init__(self, order, frozen="", optimizer="adam"):
+            super().__init__()
+            self.heads = {name: keras.layers.Dense(4) for name in order}
+            self(batch)
+            for name in frozen:
+                self.heads[name].trainable = False
+            self.compile(optimizer, "mse", run_eagerly=keras.backend.backend() != "jax")
+
+        def call(self, x):
+            return self.heads["a"](self.heads["b"](x))
+
+    def train_heads(model):
+        model.train_on_batch(batch, batch)
+        return values_of(model.heads["a"].variables + model.heads["b"].variables)
+
+    train_heads(model := Heads("ab"))
+    prefix = checkpoint.save(f"{folder}/out/heads", model)
+    checkpoint.load_tree(prefix, into=(fresh := Heads("ba")))
+    assert train_heads(fresh) == train_heads(model)
+    with pytest.raises(errors.InvalidArgumentError, match=r"heads\.a\.kernel\.norm' is missing"):
+        checkpoint.load_tree(prefix, into=Heads("ab", optimizer="adamax"))
+    train_heads(model := Heads("ab", frozen="a"))
+    checkpoint.save(prefix, model)
+    with pytest.raises(errors.InvalidArgumentError, match=r"heads\.a\.bias\.momentum' is missing"):
+        checkpoint.load_tree(prefix, into=Heads("ab", frozen="b"))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Keras 3's models, layers, optimizers and variables, on any back end.
 
-Keras numbers layers as a process makes them, so their names do not identify them. As in Keras's own
-files, a layer is known by its attribute, or else by its class and its turn within that class.
+Keras numbers layers as a process makes them, so their names do not identify them. A layer is known
+by its attribute and its key or index there, or else by its class and its turn within that class.
+An optimizer's variables are in the order of the trainable weights, which changes when other layers
+are frozen. So a model's optimizer has each slot under its weight's path.
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +19,7 @@ from tffs.checkpoint.tensors.frameworks.adapter import Adapter, Holder, Saved, S
 _OPTIMIZER = "optimizer"
 # The names in TensorFlow's checkpoints of Keras, by which the tools know an optimizer.
 _ITERATIONS, _VARIABLES = "_iterations", "_variables"
+_OWN_CONTAINERS = {"_layers", "_modules"}  # Keras and PyTorch keep all of a layer's layers there.
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 _UNNAMED_VARIABLE = re.compile(r"^variable_[0-9]+$")
 
@@ -25,7 +29,7 @@ class _Keras(Adapter):
         if isinstance(value, keras.Variable):
             return Holder(value.value, value.assign, is_variable=True)
         if isinstance(value, keras.optimizers.Optimizer):
-            return Holder(_optimizer_state(value), _nothing, expect=partial(_expected, value))
+            return Holder(_optimizer_state(value, {}), _nothing, expect=partial(_expected, value))
         if isinstance(value, keras.Metric | keras.random.SeedGenerator):
             variables = value.variables if isinstance(value, keras.Metric) else [value.state]
             return Holder(_by_name(variables), _nothing)
@@ -36,18 +40,26 @@ class _Keras(Adapter):
         state, finish = _layer_state(value, set()), partial(_refresh, value)
         if not isinstance(value, keras.Model):
             return Holder(state, finish)
-        for name, attribute in vars(value).items():  # Such as a GAN's two.
-            if isinstance(attribute, keras.optimizers.Optimizer) and not name.startswith("_"):
-                state[name] = attribute
-        optimizer = getattr(value, _OPTIMIZER, None)
+        optimizers = {  # A GAN has two.
+            name: attribute
+            for name, attribute in vars(value).items()
+            if isinstance(attribute, keras.optimizers.Optimizer) and not name.startswith("_")
+        }
+
+        def with_optimizers() -> dict[str, Any]:
+            paths = {id(variable): ".".join(path) for path, variable in _leaves(state)}
+            return state | {name: _optimizer_state(one, paths) for name, one in optimizers.items()}
 
         def expect(situation: Situation) -> Any:
-            saved = situation.saved.members.get(_OPTIMIZER)
-            if saved and optimizer is not None and _lacks_slots(optimizer, saved):
-                optimizer.build(value.trainable_variables)
-            return state
+            for name, optimizer in optimizers.items():
+                if (saved := situation.saved.members.get(name)) and _lacks_slots(optimizer, saved):
+                    if name == _OPTIMIZER:
+                        optimizer.build(value.trainable_variables)
+                    else:
+                        situation.report(f"its {name} is not built; call its build(variables)")
+            return with_optimizers()
 
-        return Holder(state, finish, expect=expect, optional=frozenset([_OPTIMIZER]))
+        return Holder(with_optimizers(), finish, expect=expect, optional=frozenset([_OPTIMIZER]))
 
 
 def _nothing(state: Any) -> None:
@@ -71,23 +83,70 @@ def _by_name(variables: list[Any]) -> dict[str, Any]:
 
 def _layer_state(layer: Any, seen: set[int]) -> dict[str, Any]:
     """Returns the variables that are not in `seen` yet, so that a shared layer appears once."""
-    # On PyTorch's back end, a layer's attributes that are layers are kept apart.
-    members = vars(layer) | vars(layer).get("_modules", {})
-    attributes = {id(members[name]): name for name in sorted(members)}
     names, values = [], []
-    for child in layer._flatten_layers(include_self=False, recursive=False):
+    for name, child in _children(layer):
         if state := _layer_state(child, seen):
-            kind = _WORD_START.sub("_", type(child).__name__).lower()
-            names.append(attributes.get(id(child), kind))
+            names.append(name)
             values.append(state)
     own = [variable for variable in layer.variables if id(variable) not in seen]
     seen.update(map(id, own))
     return dict(numbered([*map(_variable_name, own), *names], own + values))
 
 
-def _optimizer_state(optimizer: Any) -> dict[str, Any]:
+def _children(layer: Any) -> list[tuple[str, Any]]:
+    """Returns the layers directly in a layer. Those that only position tells apart share a name."""
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    # On PyTorch's back end, a layer's attributes that are layers are kept apart.
+    members = vars(layer) | vars(layer).get("_modules", {})
+    is_graph = isinstance(layer, keras.Sequential | keras.Function)
+    places: dict[int, str] = {}
+    for name in sorted(members.keys() - _OWN_CONTAINERS):
+        if not (is_graph and name.startswith("_")):
+            places |= {id(one): place for place, one in _layers_in(members[name], name)}
+    places |= {id(members[name]): name for name in sorted(members)}
+    return [(places.get(id(child)) or _kind(child), child) for child in children]
+
+
+def _layers_in(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, keras.Layer):
+        yield place, value
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            yield from _layers_in(member, f"{place}.{key}")
+    elif isinstance(value, list | tuple):
+        for at, member in enumerate(value):
+            yield from _layers_in(member, f"{place}.{at}")
+
+
+def _kind(layer: Any) -> str:
+    return _WORD_START.sub("_", type(layer).__name__).lower()
+
+
+def _leaves(state: dict[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in state.items():
+        yield from _leaves(value, *path, name) if type(value) is dict else [((*path, name), value)]
+
+
+def _optimizer_state(optimizer: Any, paths: Mapping[int, str]) -> dict[str, Any]:
+    """`paths` has the path of each weight in the optimizer's model, by the weight's `id`."""
+    weights = defaultdict(list)  # By what Keras starts the names of their slots with.
+    for weight in optimizer._trainable_variables:
+        path = getattr(weight, "path", None) or weight.name.replace(":", "_")  # Or TensorFlow's.
+        weights[path.replace("/", "_")].append(weight)
+    turns: Counter[str] = Counter()
+
+    def name_of(variable: Any) -> str:
+        start = variable.name
+        while start := start.rpartition("_")[0]:
+            if alike := weights.get(start):
+                weight = alike[turns[variable.name] % len(alike)]
+                turns[variable.name] += 1
+                path = paths.get(id(weight)) or _variable_name(weight)
+                return f"{path}.{variable.name[len(start) + 1 :]}"
+        return _variable_name(variable)
+
     iterations, *others = optimizer.variables
-    return {_ITERATIONS: iterations, _VARIABLES: others}
+    return {_ITERATIONS: iterations, _VARIABLES: dict(numbered(map(name_of, others), others))}
 
 
 def _lacks_slots(optimizer: Any, saved: Saved) -> bool:
@@ -102,7 +161,7 @@ def _expected(optimizer: Any, situation: Situation) -> Any:
             optimizer.build(models[0].trainable_variables)
         else:
             situation.report("it is not built; call optimizer.build(model.trainable_variables)")
-    return _optimizer_state(optimizer)
+    return _optimizer_state(optimizer, {})
 
 
 def _trained_by(optimizer: Any, siblings: Iterable[Any]) -> list[Any]:
