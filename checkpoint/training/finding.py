@@ -8,7 +8,7 @@ from itertools import chain
 
 from tffs import errors, gfile, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import listing, paths, registry, step_folders
+from tffs.checkpoint.formats import listing, paths, probing, registry, step_folders
 from tffs.checkpoint.formats.listing import Source, natural_key
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.objects.nodes import reachable
@@ -24,6 +24,7 @@ OnError = Callable[[errors.TffsError], object] | None
 _NAMED_STEP = re.compile(r"(?:step|iter)s?[=_-]?([0-9]{1,30})", re.IGNORECASE)
 _COUNTED = re.compile(r"(?:\A|(?:ckpt|checkpoint|epoch)[=_-]?)([0-9]{1,30})(?![0-9A-Za-z])")
 _FINAL_NUMBER = re.compile(r"(?<!-of)[_-]([0-9]{1,30})\Z")  # In a folder's name, it may be a seed.
+_MAX_PROBED_STEPS = 8
 _NUMBERS = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 
 
@@ -71,6 +72,25 @@ def _find(root: str, recursive: bool | None, onerror: OnError) -> Found:
         if is_run or recursive is False or not any(tree.children("").values()):
             return found
     return _Tree(root, True, onerror).checkpoints()
+
+
+def foreign_step(folder: Folder) -> Source | None:
+    """Returns a checkpoint of another format, if a file or subfolder named by its step is one."""
+    named = [name for name in folder.children if _NAMED_STEP.search(name) or _COUNTED.search(name)]
+    for name in sorted(named, key=natural_key, reverse=True)[:_MAX_PROBED_STEPS]:
+        if folder.children[name]:
+            url = uri.join(folder.directory, name)
+            try:
+                children = probing.children(url)
+            except errors.PermissionDeniedError:
+                continue
+            orbax = step_folders.at(url, children)
+            found = [orbax] if orbax else listing.find_other_formats(url, children)
+        else:
+            found = listing.find_other_formats(folder.directory, {name: False})
+        if found:
+            return found[0]
+    return None
 
 
 def series_path(saved: SavedCheckpoint) -> str:

@@ -172,7 +172,7 @@ class CheckpointManager:
             self.wait()
             step = None if step is None else _checked_step(step)
             if not isinstance(like, Mapping | None):
-                cause = '`like` must be a mapping, such as {"state": state}'
+                cause = '`like` must be a mapping: save {"state": state}, or use load_tree'
                 raise errors.InvalidArgumentError(cause)
             request = TreeRequest(into, like, partial, framework, mmap, progress)
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tffs import errors, uri
+from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.formats.listing import split_name
 from tffs.checkpoint.objects.loaded import LoadedDict
 from tffs.checkpoint.reading import loading, sources
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.reading.trees import TreeRequest
 from tffs.checkpoint.tensors.frameworks import register_as_dict
-from tffs.checkpoint.training import catalog, history
+from tffs.checkpoint.training import catalog, finding, history
 from tffs.checkpoint.training.catalog import MANAGER_KEY, name_of, step_of
 from tffs.checkpoint.training.folder import Folder
 
@@ -94,8 +95,28 @@ def check_holds_no_other_run(folder: Folder, series: str, is_named: bool) -> Non
         raise errors.FailedPreconditionError(
             f"{cause}, or pass {beside} to start afresh", folder.directory
         )
+    if not (is_named or names):
+        _check_is_no_other_kind(folder, series)
     if latest and not names:
         _log.warning("The state file names %r, but that is missing", uri.redact(latest))
+
+
+def _check_is_no_other_kind(folder: Folder, series: str) -> None:
+    """Raises for the run of another library, and for the prefix of one step."""
+    if source := finding.foreign_step(folder):
+        cause = (
+            f"it has the {source.format.name} checkpoint {uri.redact(source.prefix)!r}; read it "
+            "with load_tree, and save it through the manager to resume"
+        )
+    elif split_name(uri.split(folder.directory)[1])[0] == series and not folder.children:
+        if not probing.is_file(folder.directory + paths.INDEX_SUFFIX):
+            return
+        cause = "it is one step; give the manager the folder above, and call restore(STEP)"
+    else:
+        return
+    raise errors.FailedPreconditionError(
+        f"{cause}, or pass checkpoint_name={series!r} to start afresh", folder.directory
+    )
 
 
 def restore_first(prefixes: list[str], fallback: bool, read: Callable[[str], Restored]) -> Restored:

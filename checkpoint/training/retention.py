@@ -95,7 +95,9 @@ class Retention:
     def __post_init__(self) -> None:
         for rule in ("max_to_keep", "keep_every_n_steps", "keep_best", "keep_every_n_hours"):
             value = getattr(self, rule)
-            kind, noun = (numbers.Real, "number") if "hours" in rule else (numbers.Integral, "int")
+            kind, noun = (
+                (numbers.Real, "number") if "hours" in rule else (numbers.Integral, "count")
+            )
             is_valid = isinstance(value, kind) and not isinstance(value, bool) and float(value) > 0
             if value is not None and not is_valid:
                 raise errors.InvalidArgumentError(f"{rule} must be a {noun} above 0, not {value!r}")

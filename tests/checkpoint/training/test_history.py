@@ -250,6 +250,27 @@ def test_a_checkpoint_under_another_name_is_no_reason_to_start_afresh(tmp_path, 
     assert CheckpointManager(tmp_path, checkpoint_name="new").restore() is None
 
 
+@pytest.mark.parametrize(
+    "name", ["step_5.safetensors", "checkpoint-5/model.safetensors", "5/_CHECKPOINT_METADATA"]
+)
+def test_another_librarys_run_is_no_reason_to_start_afresh(tmp_path, name):
+    checkpoint.save(tmp_path / "base.safetensors", {"w": [1.0]})
+    checkpoint.save(tmp_path / "7/seed", {"w": [1.0]})
+    assert CheckpointManager(tmp_path).restore() is None
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / "base.safetensors").rename(tmp_path / name)
+    with pytest.raises(errors.FailedPreconditionError, match=r"5.*read it with load_tree"):
+        CheckpointManager(tmp_path).restore()
+    assert CheckpointManager(tmp_path, checkpoint_name="ckpt").restore() is None
+    assert version_of(save_steps(CheckpointManager(tmp_path), [5]).restore()) == 5
+
+
+def test_a_steps_prefix_is_no_new_run(tmp_path):
+    prefix = CheckpointManager(tmp_path).save(5, tensors(5))
+    with pytest.raises(errors.FailedPreconditionError, match="the folder above"):
+        CheckpointManager(prefix).restore()
+
+
 def test_a_name_that_nearly_matches_is_no_reason_to_start_afresh(tmp_path):
     checkpoint.save(tmp_path / "cp-0005.ckpt", tensors(5))
     with pytest.raises(errors.FailedPreconditionError, match=r"cp-0005\.ckpt"):
