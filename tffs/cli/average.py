@@ -17,7 +17,12 @@ from tffs.cli import options, output, progress
 )
 @click.argument("sources", nargs=-1, required=True, type=options.PATH)
 @click.option(
-    "-o", "--output", "destination", required=True, type=options.PATH, help="The new prefix."
+    "-o",
+    "--output",
+    "destination",
+    required=True,
+    type=options.PATH,
+    help="A prefix, or an export's file.",
 )
 @click.option(
     "-w", "--weight", "weights", multiple=True, type=float, help="Once for each source, in order."
