@@ -64,7 +64,7 @@ def main(folder):
     with pytest.raises(errors.InvalidArgumentError, match=r"optimizer\.build"):
         manager.restore(into={"optimizer": keras.optimizers.Adam()}, partial=True)
     with pytest.raises(
-        errors.InvalidArgumentError, match="'model/blocks.0' is only in the checkpoint"
+        errors.InvalidArgumentError, match=r"'model/blocks\.0' is only in the checkpoint"
     ):
         manager.restore(1, into={"model": Net()})
 
