@@ -1,5 +1,6 @@
 """Running tasks on threads."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -7,7 +8,7 @@ import time
 
 import pytest
 
-from tffs.runtime import cpus, gil, parallel
+from tffs.runtime import cpus, exiting, gil, parallel
 
 
 def test_tasks_run_once_each_on_as_many_threads_as_asked():
@@ -54,6 +55,55 @@ def test_a_failure_stops_new_tasks_and_waits_for_running_ones(exception):
     with pytest.raises(exception):
         parallel.run([fail] + [slow] * 100, 2)
     assert 1 <= len(finished) < 100
+
+
+def test_ctrl_c_while_waiting_for_a_thread_is_raised_once_its_task_has_ended():
+    started, finished = threading.Event(), []
+
+    def task():
+        if threading.current_thread() is threading.main_thread():
+            assert started.wait(10)
+            return
+        started.set()
+        time.sleep(0.02)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        finished.append(1)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            parallel.run([task] * 2, 2)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert finished == [1]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_no_task_runs_on_after_ctrl_c_while_a_thread_starts(monkeypatch, is_piped, has_begun):
+    begun, steps, launches = threading.Event(), [], []
+
+    def task():
+        steps.append("began")
+        begun.set()
+        time.sleep(0.05)
+        steps.append("ended")
+
+    def launch_then_interrupt(function, arguments):
+        launches.append(function)
+        if has_begun:
+            function()
+            assert begun.wait(10)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(parallel._thread, "start_new_thread", launch_then_interrupt)
+    with pytest.raises(KeyboardInterrupt), parallel.Pipeline(1) as pipeline:
+        pipeline.submit(task) if is_piped else parallel.run([task] * 2, 2)
+    if not has_begun:
+        launches[0]()
+        begun.wait(0.1)
+    assert steps[-2:] == (["began", "ended"] if has_begun else [])
 
 
 def test_runs_nest():
@@ -105,6 +155,11 @@ def test_leaving_a_pipeline_cancels_its_pauses_and_drops_what_is_queued():
         started.wait()
         raise KeyboardInterrupt
     assert not ran and threading.active_count() <= before
+
+
+def test_a_main_thread_that_ctrl_c_marked_as_ended_is_not_taken_for_an_exit(monkeypatch):
+    monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
+    assert exiting.run_in_background(bool)
 
 
 def test_threads_work_in_an_exit_hook():

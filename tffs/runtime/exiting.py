@@ -10,6 +10,13 @@ from tffs.runtime import threads
 _THREAD_NAME = "tffs-save"
 
 
+def has_begun() -> bool:
+    """Whether Python is exiting."""
+    # Before Python 3.13, Ctrl-C during `is_alive` marks the main thread as ended, for good.
+    flag: bool | None = getattr(threading, "_SHUTTING_DOWN", None)
+    return not threading.main_thread().is_alive() if flag is None else flag
+
+
 def run_in_background(work: Callable[[], object]) -> bool:
     """Starts `work` on a thread. If Python is exiting, runs it here instead and returns False."""
     gate = threading.Lock()
@@ -18,7 +25,7 @@ def run_in_background(work: Callable[[], object]) -> bool:
         with gate:
             work()
 
-    if threading.main_thread().is_alive():
+    if not has_begun():
         with gate:  # Otherwise the work would hold the GIL while `start` waits to return.
             if threads.start(run, _THREAD_NAME):
                 return True

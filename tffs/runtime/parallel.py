@@ -69,40 +69,52 @@ class _Helper(threading.Thread):
 
     `start` waits until the new thread runs, which takes 10 ms beside a busy thread. So a bare
     thread, which nothing waits for, makes that call.
+
+    Ctrl-C can end `launch` after the thread was made. So list the helper before `launch`, and
+    withdraw its work before `wait`: a thread that has yet to begin then finds nothing to do.
     """
 
     def __init__(self, work: Task) -> None:
-        super().__init__(target=work, name=_THREAD_NAME)
-        self._launching = threading.Lock()
+        super().__init__(name=_THREAD_NAME)
+        self._work: Task | None = work  # None once it is done.
+        self._is_launched = False
+        self._ending = threading.Lock()  # Released when the work is done.
+        self._ending.acquire()
         self._process = os.getpid()
 
     def launch(self) -> bool:
         """Returns False if no thread can start, as while Python 3.12 exits."""
-        self._launching.acquire()
         try:
-            _thread.start_new_thread(self._start_then_release, ())
+            _thread.start_new_thread(self._start_or_run, ())
         except RuntimeError:
-            self._launching.release()
             return False
+        self._is_launched = True
         return True
 
-    def is_unfinished(self) -> bool:
-        return self._launching.locked() or self.is_alive()
+    def run(self) -> None:
+        self._is_launched = True
+        try:
+            if self._work:
+                self._work()
+        finally:
+            self._work = None
+            self._ending.release()
+
+    def is_working(self) -> bool:
+        return self._is_launched and self._work is not None
 
     def wait(self) -> None:
         if sys.is_finalizing() or os.getpid() != self._process:  # The thread no longer runs.
             return
-        with self._launching:
-            pass
-        while self.is_alive():
-            self.join(_POLL_SECONDS)
+        # Before Python 3.13, Ctrl-C during `join` marks a running thread as ended.
+        while self.is_working():
+            self._ending.acquire(timeout=_POLL_SECONDS)
+        if self.is_alive():
+            self.join()
 
-    def _start_then_release(self) -> None:
-        try:
-            if not try_start(self):
-                self.run()
-        finally:
-            self._launching.release()
+    def _start_or_run(self) -> None:
+        if not try_start(self):
+            self.run()
 
 
 def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> None:
@@ -134,10 +146,10 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
 
     def launch(total: int) -> None:
         for _ in range(min(total - len(helpers), len(pending)) - 1):
-            helper = _Helper(partial(copy_context().run, work))
-            if not helper.launch():
+            helpers.append(_Helper(partial(copy_context().run, work)))
+            if not helpers[-1].launch():
+                helpers.pop()
                 break
-            helpers.append(helper)
 
     def launch_more_if_waiting() -> None:
         if len(helpers) >= threads - 1:
@@ -162,6 +174,7 @@ def run(tasks: Sequence[Task], threads: int, *, at_first: int | None = None) -> 
         for helper in helpers:
             helper.wait()
     if failures:
+        pending.clear()  # For a helper that has yet to begin.
         del failures[1:]
         raise failures.pop()
 
@@ -202,9 +215,8 @@ class Pipeline(Generic[_Result]):
                 return
             self._working += 1
         worker = _Helper(self._work)
-        if worker.launch():
-            self._workers = [*filter(_Helper.is_unfinished, self._workers), worker]
-        else:
+        self._workers = [*filter(_Helper.is_working, self._workers), worker]
+        if not worker.launch():
             self.expect_no_more()
             self._work()
 
