@@ -95,8 +95,7 @@ class BackgroundSaver:
                     self._snapshots.release(snapshot)
                 return prefix
 
-            self._pending = _run_in_thread(work)
-            return self._pending
+            return self._run_in_thread(work)
 
     def wait(self, *, raises: bool = True) -> None:
         """Waits for the save in progress. Its failure is raised here once."""
@@ -108,25 +107,38 @@ class BackgroundSaver:
                 self._pending = None
             pending.result()
 
+    def _run_in_thread(self, work: Callable[[], str]) -> "Future[str]":
+        """After Ctrl-C in here, the save either never begins or is the one that `wait` awaits."""
+        future = _SaveFuture()
+        claim = threading.Lock()  # Taken once: to begin the save, or to call it off.
 
-def _run_in_thread(work: Callable[[], str]) -> "Future[str]":
-    future = _SaveFuture()
+        def run() -> None:
+            if claim.acquire(blocking=False):
+                _settle(future, work)
 
-    def run() -> None:
         try:
-            result = work()
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # They hold parts of the snapshot.
-            error.add_note("This is the failure of a background save.")
-            logging.getLogger("tffs").error("A background save failed: %s", error)
-            _unnoticed.add(future.token)
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            self._pending = future
+            is_in_background = exiting.run_in_background(run)
+        except BaseException:
+            if claim.acquire(blocking=False):
+                self._pending = None
+            raise
+        if not is_in_background and exiting.has_begun():
+            _fail_exit_if_unnoticed()  # Python is exiting, and our exit hook may have run already.
+        return future
 
-    if not exiting.run_in_background(run) and not threading.main_thread().is_alive():
-        _fail_exit_if_unnoticed()  # Python is exiting, and our exit hook may have run already.
-    return future
+
+def _settle(future: _SaveFuture, work: Callable[[], str]) -> None:
+    try:
+        result = work()
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They hold parts of the snapshot.
+        error.add_note("This is the failure of a background save.")
+        logging.getLogger("tffs").error("A background save failed: %s", error)
+        _unnoticed.add(future.token)
+        future.set_exception(error)
+    else:
+        future.set_result(result)
 
 
 def _fail_exit_if_unnoticed() -> None:

@@ -11,7 +11,7 @@ from tests.faults.injection import Watched
 from tests.faults.scenarios import read_version, tensors, version_of
 from tffs import checkpoint, errors
 from tffs.checkpoint.writing.background import save_async
-from tffs.runtime import parallel
+from tffs.runtime import exiting, parallel
 
 
 @pytest.fixture
@@ -211,3 +211,34 @@ def test_a_save_needs_no_new_thread(root, monkeypatch):
         patch.setattr("_thread.start_new_thread", refuse)
         prefix = checkpoint.CheckpointManager(root, 1).save(1, tensors(1, 60_000))
     assert read_version(prefix) == 1
+
+
+@pytest.mark.parametrize("moment", ["before its thread", "before it begins", "once it has begun"])
+def test_a_save_interrupted_as_it_starts_never_races_the_next(tmp_path, monkeypatch, moment):
+    begun, threads, steps = threading.Event(), [], []
+
+    def progress(done, total):
+        begun.set()
+        parallel.pause(0.1)
+        steps.append("first")
+
+    def start_then_interrupt(run):
+        threads.append(threading.Thread(target=run))
+        if moment == "once it has begun":
+            threads[0].start()
+            assert begun.wait(10)
+        raise KeyboardInterrupt
+
+    manager = checkpoint.CheckpointManager(tmp_path)
+    monkeypatch.setattr(exiting, "run_in_background", start_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        manager.save_async(1, {"w": np.zeros(3)}, progress=progress)
+    manager.wait()
+    steps.append("second")
+    manager.save(1, {"w": np.ones(3)})
+    if moment == "before it begins":
+        threads[0].start()
+    if threads[0].ident:
+        threads[0].join()
+    assert manager.restore()["w"].tolist() == [1, 1, 1]
+    assert steps[-1] == "second"
