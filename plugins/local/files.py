@@ -46,6 +46,8 @@ def mount_to_write(path: str) -> mounts.Mount:
 
 
 class Reader:
+    descriptor = -1
+
     def __init__(self, path: str) -> None:
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -75,7 +77,11 @@ class Reader:
         return map_privately(self.descriptor, self.statistics.length)
 
     def cleanup(self) -> None:
-        os.close(self.descriptor)
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = cleanup  # Ctrl-C can come before the reader has an owner.
 
 
 class Writer:

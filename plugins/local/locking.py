@@ -45,9 +45,11 @@ def holding(directory: str, wait_seconds: float) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):  # Another user's, in a sticky folder; it stays usable.
-            os.unlink(path)
-        _release(descriptor)
+        try:
+            with contextlib.suppress(OSError):  # Another user's, in a sticky folder; still usable.
+                os.unlink(path)
+        finally:  # Also after Ctrl-C, or this process's next save would wait for the lock.
+            _release(descriptor)
 
 
 def _acquire(path: str, wait_seconds: float) -> int:

@@ -49,3 +49,10 @@ def test_a_small_or_unsynced_upload_is_not_direct(tmp_path, monkeypatch, size, i
             upload.skip_sync()
         upload.write(content)
     assert set(flags) == {0} and path.read_bytes() == content
+
+
+def test_a_reader_that_is_dropped_closes_its_file(tmp_path):
+    (tmp_path / "file").touch()
+    descriptor = Reader(str(tmp_path / "file")).descriptor
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)

@@ -91,3 +91,15 @@ def test_a_link_in_the_locks_place_is_not_written_through(tmp_path, link):
     with pytest.raises(errors.FailedPreconditionError):
         checkpoint.save(tmp_path / "model", {"a": 1})
     assert (tmp_path / "notes").read_text() == "kept"
+
+
+def test_ctrl_c_before_the_file_is_deleted_still_frees_the_lock(tmp_path, monkeypatch):
+    def interrupt(path):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), locking.holding(str(tmp_path), 0):
+        monkeypatch.setattr(os, "unlink", interrupt)
+    monkeypatch.undo()
+    with locking.holding(str(tmp_path), 0):
+        pass
+    assert os.listdir(tmp_path) == []
