@@ -18,11 +18,11 @@ from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.objects.pairing import Pairing, pair
-from tffs.checkpoint.objects.python_types import ARRAY_TYPES
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tensors.values import Chunked
 from tffs.checkpoint.tools import saved_models, saving
+from tffs.checkpoint.tools.plain_values import is_plain
 from tffs.checkpoint.tools.streaming import Sources, Work, blocks, result_pool, stream
 from tffs.checkpoint.tools.tables import find_tables, find_unequal, read_whole, row_order
 from tffs.checkpoint.writing import destinations
@@ -152,11 +152,7 @@ def _is_python_value(names: Names, key: str) -> bool:
 
     Lightning's scores of the checkpoints that it has kept so far count too.
     """
-    if _LIGHTNING_SCORES.match(key):
-        return True
-    if names.graph is None or key not in names.owners:
-        return False
-    return names.graph.nodes[names.owners[key].node_id].python_type not in ARRAY_TYPES
+    return bool(_LIGHTNING_SCORES.match(key)) or is_plain(names, key)
 
 
 def _check_unaveraged_alike(

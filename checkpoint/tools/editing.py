@@ -19,6 +19,7 @@ from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving, tied_weights
 from tffs.checkpoint.tools.copying.in_store import DeclinedError
+from tffs.checkpoint.tools.plain_values import is_plain
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
 from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
 from tffs.checkpoint.tools.tables import find_tables
@@ -321,7 +322,8 @@ def _casts(
     """Returns the new dtype of each tensor that gets one."""
     if cast is None:
         return {}
-    floats = {key for key, info in infos.items() if info.dtype.is_floating}
+    # A Python float is a setting, and in bfloat16 Adam's 0.999 would be 1.
+    floats = {k for k, info in infos.items() if info.dtype.is_floating and not is_plain(names, k)}
     chosen: dict[str, DType] = {}
     for pattern, spec in (cast if isinstance(cast, Mapping) else {"": cast}).items():
         dtype = dtypes.as_dtype(spec)

@@ -132,6 +132,14 @@ def test_cast_rounds_as_tensorflow_does(tf, dtype):
     assert_identical(tf_load(tf, "out"), expected)
 
 
+def test_cast_leaves_pythons_floats_exact():
+    options = {"lr": 0.001, "betas": (0.9, 0.999), "best": 1e30}
+    checkpoint.save("m", {"model": {"w": np.ones(2, np.float32)}, "options": options})
+    checkpoint.edit("m", "out", cast="float16")
+    tree = checkpoint.load_tree("out")
+    assert tree["model"]["w"].dtype == np.float16 and tree["options"] == options
+
+
 @pytest.mark.parametrize(
     ("dtype", "value"), [("float8_e4m3fn", 500), ("float8_e4m3fn", np.inf), ("float4_e2m1fn", 9)]
 )
