@@ -47,6 +47,10 @@ class ColumnReads(NamedTuple):
     are_tiny: bool = False
     """Whether their time goes to Python's work for each tensor, which threads cannot share."""
 
+    def joined(self, other: "ColumnReads") -> "ColumnReads":
+        are_tiny = all(one.are_tiny for one in (self, other) if one.steps)
+        return ColumnReads([*self.steps, *other.steps], [*self.unsummed, *other.unsummed], are_tiny)
+
 
 NO_COLUMNS = ColumnReads()
 
@@ -159,6 +163,19 @@ class Engine:
                     arrays[alike] = np.fromiter(cast, object, len(alike))
 
         return self.visit_columns(columns, names, deliver, raise_fault, keeps=floats_as is None)
+
+    def copy_columns(
+        self, columns: Columns, names: Sequence[str], outs: Sequence[Array]
+    ) -> ColumnReads:
+        """Plans to copy small tensors into arrays of their shapes, in any layout and dtype."""
+
+        def deliver(rows: Array, payloads: list[Payload]) -> None:
+            positions, kinds = columns.positions[rows].tolist(), columns.dtypes[rows].tolist()
+            for position, kind, payload in zip(positions, kinds, payloads, strict=True):
+                out = outs[position]
+                copy_values(out, _array_over(out.shape, kind.dtype, payload), names[position])
+
+        return self.visit_columns(columns, names, deliver, raise_fault)
 
     def visit_columns(
         self,

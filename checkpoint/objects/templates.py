@@ -129,10 +129,9 @@ class Match:
         if saved.key is not None:
             return self._misfit(place.path, "a tensor was saved, but the template has a container")
         is_owned, builds = self._claim(template, place), []
+        siblings = members.values()
         for name, member in members.items():
-            inner = place._replace(
-                path=(*place.path, name), is_owned=is_owned, siblings=members.values()
-            )
+            inner = _Place((*place.path, name), place.in_place, is_owned, place.state_of, siblings)
             if name in saved.members:
                 builds.append(self._visit(member, saved.members[name], inner))
                 continue
@@ -213,7 +212,7 @@ def _constant(value: Any) -> _Build:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.number | np.bool_) or bool(frameworks.of_tensor(value))
+    return bool(frameworks.of_tensor(value)) or isinstance(value, np.ndarray | np.number | np.bool_)
 
 
 def _is_fillable(root: Any) -> bool:
@@ -287,7 +286,9 @@ def _memory_of(template: Any) -> Hashable | None:
 
 def _cast_from(stored: dtypes.DType, target: Target, key: str) -> Target:
     """Integers may be narrowed, as Python's and NumPy's are for JAX, if each value fits."""
-    if stored is not target.dtype and not (stored.is_integer and target.dtype.is_integer):
+    if stored is target.dtype:
+        return target
+    if not (stored.is_integer and target.dtype.is_integer):
         dtypes.check_cast(stored, target.dtype)
     if not stored.is_integer or np.can_cast(stored.dtype, target.dtype.dtype):
         return target

@@ -27,8 +27,10 @@ from tffs.runtime.memory import Arena
 
 _MANY_SLICES = 16
 
-BoxPlan = list[tuple[Request, Any]]
+_Placed = list[tuple[Request, Any]]
 """A request for each piece, as yet without `out`, and the slices of the result that it fills."""
+BoxPlan = _Placed | str
+"""All of a small tensor needs only its name, since such tensors are read as `Columns`."""
 BoxRead = tuple[BoxPlan, Array]
 """The plan for a box, and an array of the box's shape to fill, in any layout."""
 
@@ -116,16 +118,31 @@ class Assembler:
             infos = [self.info(names[position]) for position in pending.tolist()]
             others, requests = self._allocate(infos, floats_as, mmap)
             arrays[pending] = np.fromiter(others, object, len(others))
+            small_names, outs = [], []
             for plan, out in parts:
-                requests += _aimed_at(out, plan)
+                if isinstance(plan, str):
+                    small_names.append(plan)
+                    outs.append(out)
+                else:
+                    requests += _aimed_at(out, plan)
+            if outs and (columns := self._checkpoint.columns(small_names, limits.small)):
+                small = small.joined(self.engine.copy_columns(columns, small_names, outs))
             self.engine.fill(requests, raise_fault, also=small)
             return arrays.tolist()
 
     def plan_boxes(self, parts: Iterable[tuple[str, boxes.Box | None]]) -> list[BoxPlan]:
         """Raises unless slices cover these boxes, and the files have room for those slices."""
         with self.guard():
-            plans = [self._place_box(self.info(name), box) for name, box in parts]
-            pieces = {(r.piece.name, r.piece.box): r.piece for plan in plans for r, _ in plan}
+            parts = list(parts)
+            small = self._check_small([name for name, box in parts if box is None])
+            plans: list[BoxPlan] = []
+            pieces: dict[tuple[str, boxes.Box], Piece] = {}
+            for name, box in parts:
+                if box is None and name in small:
+                    plans.append(name)
+                else:
+                    plans.append(placed := self._place_box(self.info(name), box))
+                    pieces |= {(name, request.piece.box): request.piece for request, _ in placed}
             self.verifier.check_stored(list(pieces.values()), raise_fault)
             return plans
 
@@ -179,16 +196,24 @@ class Assembler:
             self._sliced[info.name] = pieces
         return pieces
 
+    def _check_small(self, names: list[str]) -> set[str]:
+        """Returns those of the tensors that suit `Columns`. Raises unless each is stored."""
+        columns = self._checkpoint.columns(names, self.engine.limits.small) if names else None
+        if columns is None:
+            return set()
+        self.verifier.check_stored_rows(columns, names, raise_fault)
+        return {names[position] for position in columns.positions.tolist()}
+
     def _as_bytes(self, info: TensorInfo) -> Piece:
         if not self._checkpoint.has_opaque_bytes:
             _ = info.dtype.dtype  # Raises.
         [piece] = self._checkpoint.pieces(info.name)
         return piece._replace(dtype=dtypes.as_dtype("uint8"), box=boxes.whole((info.nbytes,)))
 
-    def _place_all(self, info: TensorInfo) -> BoxPlan:
+    def _place_all(self, info: TensorInfo) -> _Placed:
         return self._place_box(info, None)
 
-    def _place_box(self, info: TensorInfo, box: boxes.Box | None) -> BoxPlan:
+    def _place_box(self, info: TensorInfo, box: boxes.Box | None) -> _Placed:
         selection = None
         if box is not None and box.shape != info.shape:
             selection = tuple(range(part.start, part.stop) for part in box.slices)
@@ -258,8 +283,8 @@ def _cover_once(pieces: list[Piece], selection: Selection) -> bool:
     return is_complete and not boxes.describe_overlap([piece.box for piece in pieces])
 
 
-def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -> BoxPlan:
-    placed: BoxPlan = []
+def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -> _Placed:
+    placed: _Placed = []
     if selection is None:
         placed = [(Request(piece), piece.box.slices) for piece in pieces]
         missing = info.size - sum(piece.box.volume for piece in pieces)
@@ -287,5 +312,5 @@ def _without_repeated_views(pieces: list[Piece]) -> list[Piece]:
     return list(kept.values())
 
 
-def _aimed_at(array: Array, placed: BoxPlan) -> list[Request]:
+def _aimed_at(array: Array, placed: _Placed) -> list[Request]:
     return [Request(piece, part, boxes.view(array, place)) for (piece, part, _), place in placed]

@@ -18,6 +18,7 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors import frameworks
 from tffs.checkpoint.tensors.frameworks.adapter import Saved
 from tffs.checkpoint.tensors.targets import Part, Target
+from tffs.runtime.garbage import uncollected
 
 _Targets = list[tuple[str, Target]]
 _Nest = Callable[[dict[str, Any]], Any]
@@ -79,11 +80,7 @@ class TreeRequest:
 
     def read(self, reader: CheckpointReader) -> Any:
         with errors.at(reader.prefix):
-            nested = nester(reader)
-            if self._template is None:
-                with reader.reporting(self.progress, reader.size_of):
-                    return self._read_all(reader, nested)
-            return self._read_template(reader, nested)
+            return self._read_all(reader) if self._template is None else self._read_template(reader)
 
     @contextlib.contextmanager
     def explaining_failure(self) -> Iterator[None]:
@@ -98,8 +95,13 @@ class TreeRequest:
                 error.add_note(warning)
             raise
 
-    def _read_all(self, reader: CheckpointReader, nested: _Nest) -> Any:
-        tensors: dict[str, Any] = reader.get_tensors(mmap=self.mmap)
+    def _read_all(self, reader: CheckpointReader) -> Any:
+        nested = nester(reader)
+        with reader.reporting(self.progress, reader.size_of):
+            return self._as_saved(reader, nested, reader.get_tensors(mmap=self.mmap))
+
+    @uncollected()
+    def _as_saved(self, reader: CheckpointReader, nested: _Nest, tensors: dict[str, Any]) -> Any:
         if self._convert:
             nested(placeholders := placeholders_of(reader))  # Gives each its Python type.
             for key, saved in placeholders.items():
@@ -107,22 +109,30 @@ class TreeRequest:
                     tensors[key] = self._convert(tensors[key])
         return nested(tensors)
 
-    def _read_template(self, reader: CheckpointReader, nested: _Nest) -> Any:
-        match, in_place = Match(self.partial, self._convert), self.into is not None
-        try:
-            saved = outlines.outline(nested(placeholders_of(reader)))
-            for name in self.elsewhere - self.top_names:
-                saved.members.pop(name, None)
-            build = match.start(self._template, saved, in_place, reader.are_known_to_differ)
-        except RecursionError:
-            cause = "it or the template is nested too deeply; does the template contain itself?"
-            raise errors.InvalidArgumentError(cause) from None
+    def _read_template(self, reader: CheckpointReader) -> Any:
+        match = Match(self.partial, self._convert)
+        build = self._start(match, reader)
         filling = Filling(reader, match.targets, sorted(match.whole))
         with reader.reporting(self.progress, lambda: _size_of(reader, match)):
             self.has_written |= any(target.memory is not None for _, target in match.targets)
             match.arrays |= filling.run(self.mmap)
-            self.has_written |= in_place
-            return build()
+            if self.into is None:
+                with uncollected():
+                    return build()
+            self.has_written = True
+            return build()  # A `load_state_dict` may take long, as when a loader skips batches.
+
+    @uncollected()
+    def _start(self, match: Match, reader: CheckpointReader) -> Callable[[], Any]:
+        nested, in_place = nester(reader), self.into is not None
+        try:
+            saved = outlines.outline(nested(placeholders_of(reader)))
+            for name in self.elsewhere - self.top_names:
+                saved.members.pop(name, None)
+            return match.start(self._template, saved, in_place, reader.are_known_to_differ)
+        except RecursionError:
+            cause = "it or the template is nested too deeply; does the template contain itself?"
+            raise errors.InvalidArgumentError(cause) from None
 
 
 def _size_of(reader: CheckpointReader, match: Match) -> int:
@@ -140,7 +150,11 @@ class Filling:
 
     def __init__(self, reader: CheckpointReader, targets: _Targets, whole: list[str]) -> None:
         self._reader, self._whole = reader, whole
-        wanted = [(key, part.box) for key, target in targets for part in target.parts]
+        wanted = [
+            (key, None if part.box.shape == target.shape else part.box)
+            for key, target in targets
+            for part in target.parts
+        ]
         plans = iter(reader.plan_boxes([*wanted, *((key, None) for key in whole)]))
         self._batches: list[list[tuple[BoxPlan, Part]]] = [[]]
         staged = 0

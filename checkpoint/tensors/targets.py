@@ -70,4 +70,6 @@ def on_host(dtype: DType, shape: Shape, convert: Callable[[Array], Any]) -> Targ
 
 def is_broadcast(shape: Shape, strides: Shape) -> bool:
     """Whether several elements of a tensor are the same memory."""
-    return all(shape) and any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
+    if all(strides) or not all(shape):
+        return False
+    return any(n > 1 and not step for n, step in zip(shape, strides, strict=True))

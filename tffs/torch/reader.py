@@ -103,7 +103,8 @@ class _Stored:
         def moved(box: Box) -> Box:
             return Box(tuple(map(int.__add__, box.start, item.storage_offsets)), box.shape)
 
-        return key, target._replace(parts=[p._replace(box=moved(p.box)) for p in target.parts])
+        parts = [part._replace(box=moved(part.box)) for part in target.parts]
+        return key, target._replace(shape=self._placeholders[key].shape, parts=parts)
 
     def _stand_in(self, key: str) -> Any:
         saved = self._placeholders[key]

@@ -129,7 +129,8 @@ def _default_is_host() -> bool:
 
 
 def _is_key(tensor: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key))
+    dtype = tensor.dtype  # Most are NumPy's, which is much quicker to ask.
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _is_one_host_buffer(tensor: Any) -> bool:

@@ -150,7 +150,12 @@ def _is_on_host(tensor: Any) -> bool:
 
 
 def _dtype_of(tensor: Any) -> DType:
-    return dtypes.as_dtype(str(tensor.dtype).removeprefix("torch."))
+    return _from_torch_dtype(tensor.dtype)
+
+
+@cache
+def _from_torch_dtype(dtype: Any) -> DType:
+    return dtypes.as_dtype(str(dtype).removeprefix("torch."))
 
 
 @cache

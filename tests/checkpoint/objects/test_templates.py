@@ -13,6 +13,7 @@ import pytest
 
 from tffs import checkpoint, errors
 from tffs.checkpoint.formats.engine import Engine
+from tffs.vfs.files import RandomAccessFile
 
 Pair = collections.namedtuple("Pair", "z a")
 Phase = enum.Enum("Phase", "WARM MAIN")
@@ -67,16 +68,44 @@ def test_every_misfit_is_in_one_error_and_nothing_changes(ram_url):
 def test_only_what_the_template_names_is_fetched_in_one_plan(tmp_path, monkeypatch):
     model = {f"w{number}": np.full(1 << 15, number, "f") for number in range(8)}
     prefix = checkpoint.save(tmp_path / "m", {"model": model, "rest": [np.ones(50 << 20, "u1")]})
-    plans, fill = [], Engine.fill
+    plans, fill, read = [], Engine.fill, RandomAccessFile.read_spans
 
-    def counted(engine, requests, *others, **options):
-        plans.append(sum(request.out.nbytes for request in requests))
-        fill(engine, requests, *others, **options)
+    def planned(*arguments, **options):
+        plans.append([])
+        fill(*arguments, **options)
 
-    monkeypatch.setattr(Engine, "fill", counted)
+    def counted(file, spans):
+        plans[-1].extend(len(buffer) for _, buffer in spans)
+        read(file, spans)
+
+    monkeypatch.setattr(Engine, "fill", planned)
+    monkeypatch.setattr(RandomAccessFile, "read_spans", counted)
     into = {"model": {name: np.zeros_like(value) for name, value in model.items()}}
     np.testing.assert_equal(checkpoint.load_tree(prefix, into=into, partial=True), {"model": model})
-    assert plans[1:] == [1 << 20]  # The first is the graph's.
+    assert list(map(sum, plans[1:])) == [1 << 20]  # The first is the graph's.
+
+
+@pytest.mark.parametrize("name", ["m", "m.safetensors", "m.npz"])
+def test_small_tensors_fill_any_layout_and_dtype_beside_large_ones(tmp_path, name):
+    saved = {f"w{n}": np.arange(6 * n, dtype="f").reshape(n, 6) for n in (0, 1, 5, 9, 3000, 70_000)}
+    prefix = checkpoint.save(tmp_path / name, saved | {"scalar": np.float32(7), "step": 3})
+    for dtype, order in ("f", "C"), ("f", "F"), ("d", "C"), (">f", "F"):
+        into = {key: np.full(value.shape, -1, dtype, order) for key, value in saved.items()}
+        scalar = np.zeros((), dtype)
+        restored = checkpoint.load_tree(prefix, into=into | {"scalar": scalar, "step": 0})
+        np.testing.assert_equal(into, saved)
+        assert scalar == 7 and restored["step"] == 3
+
+
+def test_small_tensors_are_checked_before_they_are_filled(tmp_path):
+    prefix = checkpoint.save(tmp_path / "m", {"a": np.ones(8), "b": np.ones(8)})
+    data, into = Path(f"{prefix}.data-00000-of-00001"), {"a": np.zeros(8), "b": np.zeros(8)}
+    cut = data.read_bytes()[:-1]
+    for content, cause in (cut, "cut short at [0-9]+; [^;]*$"), (cut + b"x", "checksum mismatch"):
+        data.write_bytes(content)
+        with pytest.raises(errors.DataLossError, match=cause):
+            checkpoint.load_tree(prefix, into=into)
+        assert not into["b"].any()
 
 
 def test_into_makes_no_second_copy(tmp_path):
