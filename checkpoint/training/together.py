@@ -1,6 +1,7 @@
 """A manager's calls when every rank makes them. Rank 0 applies the run's rules for all."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from concurrent.futures import Future
 from functools import partial
@@ -20,6 +21,7 @@ from tffs.checkpoint.writing.commit import Transaction, index_stamp
 from tffs.checkpoint.writing.incremental import Place
 from tffs.checkpoint.writing.meetings import Meeting
 from tffs.checkpoint.writing.ranks import ShardedSave
+from tffs.runtime import cpus
 
 Read = Callable[[str], Restored]
 _Prepare = Callable[[], tuple[str, dict[str, Any]]]
@@ -127,23 +129,27 @@ def restore(
     So damage that only one rank meets makes all of them fall back, or all of them raise.
     """
     results: list[Restored] = []
+    own_cpus = cpus.identity()
 
-    def read_own_part(prefix: str, names: Set[str]) -> None:
+    def read_own_part(prefix: str, names: Set[str], ranks_by_cpus: dict[str, int]) -> None:
         request.elsewhere = names
         results.clear()
-        results.append(read_checkpoint(prefix, request))
+        with cpus.shared_among(ranks_by_cpus[own_cpus]):
+            results.append(read_checkpoint(prefix, request))
 
-    def read_everywhere(names: Set[str], prefix: str) -> Restored:
+    def read_everywhere(prefix: str) -> Restored:
         before = index_stamp(prefix)
-        meeting.gather(partial(read_own_part, *meeting.reply((prefix, names))))
+        meeting.gather(partial(read_own_part, *meeting.reply((prefix, names, ranks_by_cpus))))
         if index_stamp(prefix) != before:
             cause = "it was replaced while the ranks read it, so they may differ; restore again"
             raise errors.ReplacedError(cause, prefix)
         return results[0]
 
-    names = set[str]().union(*meeting.gather(lambda: request.top_names))
+    greetings = meeting.gather(lambda: (request.top_names, own_cpus))
+    names = {name for top_names, _ in greetings for name in top_names}
+    ranks_by_cpus = dict(Counter(their_cpus for _, their_cpus in greetings))
     if meeting.is_leader:
-        restored = choose(partial(read_everywhere, names))
+        restored = choose(read_everywhere)
         meeting.reply(restored is not None)
         return restored
     while isinstance(order := meeting.reply(), tuple):

@@ -5,13 +5,37 @@ import functools
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
+
+_sharers = ContextVar("sharers", default=1)
 
 
 def cpu_count() -> int:
     """The CPUs that the process may run on, or fewer if its container has a CPU quota."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return math.ceil(min(allowed or 1, cgroup_quota()))
+    return math.ceil(min(len(_allowed()), cgroup_quota()) / _sharers.get())
+
+
+def identity() -> str:
+    """Returns a name that is equal for processes which run on the same CPUs."""
+    return f"{os.uname().nodename} {hash(_allowed())}"
+
+
+@contextlib.contextmanager
+def shared_among(processes: int) -> Iterator[None]:
+    """Makes `cpu_count` give only this process's share, while others do the same work beside it."""
+    earlier = _sharers.set(processes)
+    try:
+        yield
+    finally:
+        _sharers.reset(earlier)
+
+
+def _allowed() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 class Stopwatch:

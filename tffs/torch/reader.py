@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections import Counter
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.frameworks.torch import ADAPTER
 from tffs.checkpoint.tensors.targets import Target
 from tffs.registry import filesystem_for
+from tffs.runtime import cpus
 from tffs.torch.common import Located, finished
 from tffs.vfs.stamp import current_stamp
 
@@ -37,18 +39,24 @@ class StorageReader(Located, dcp.StorageReader):  # type: ignore[misc]
         pass
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return dataclasses.replace(plan, storage_data=self._stored.version)
+        return dataclasses.replace(plan, storage_data=(self._stored.version, cpus.identity()))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        if len({plan.storage_data for plan in plans}) > 1:
+        """Tells each rank how many ranks run on its CPUs."""
+        versions, places = zip(*(plan.storage_data for plan in plans), strict=True)
+        if len(set(versions)) > 1:
             cause = "the ranks found different checkpoints here; load again when no save is running"
             raise errors.ReplacedError(cause, self.path)
-        return plans
+        sharers = Counter(places)
+        return [
+            dataclasses.replace(plan, storage_data=sharers[place])
+            for plan, place in zip(plans, places, strict=True)
+        ]
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         tensors = [item for item in plan.items if item.type == LoadItemType.TENSOR]
         others = [item for item in plan.items if item.type != LoadItemType.TENSOR]
-        with self._stored.reader:
+        with self._stored.reader, cpus.shared_among(plan.storage_data):
             resolved = list(map(planner.resolve_tensor, tensors))
             values = self._stored.read(tensors, resolved, bool(others))
         for item, tensor in zip(tensors, resolved, strict=True):

@@ -16,6 +16,7 @@ from tffs import checkpoint, errors
 from tffs.checkpoint.formats import probing
 from tffs.checkpoint.training import history
 from tffs.checkpoint.writing import mailboxes, meetings, shares
+from tffs.runtime import cpus
 
 WEIGHTS = {f"w{n}": np.full((200, 200), n, np.float32) for n in range(6)}
 INTRODUCTIONS = ("tffs.question.", "tffs.answer.")
@@ -342,6 +343,20 @@ def test_damage_that_one_rank_meets_makes_all_fall_back(cluster, tmp_path):
 
     assert_all_failed(ranks.run(restore), errors.DataLossError, "restore(fallback=True)")
     assert ranks.run(lambda *rank: restore(*rank, fallback=True)) == [(1, 1)] * 3
+
+
+def test_ranks_that_run_on_the_same_cpus_share_them_while_they_restore(cluster, monkeypatch):
+    def cpus_while_restoring(manager, rank):
+        host.name, seen = "ab"[rank // 3], set()
+        manager.restore(progress=lambda *_: seen.add(cpus.cpu_count()))
+        return seen, cpus.cpu_count()
+
+    ranks, host = cluster(4), threading.local()
+    ranks.save(1)
+    monkeypatch.setattr(cpus, "identity", lambda: host.name)
+    monkeypatch.setattr(cpus, "cgroup_quota", lambda: 12)
+    monkeypatch.setattr(cpus, "_allowed", lambda: range(16))
+    assert ranks.run(cpus_while_restoring) == [({4}, 12)] * 3 + [({12}, 12)]
 
 
 def test_ranks_never_restore_two_versions_of_a_step(cluster, tmp_path):
