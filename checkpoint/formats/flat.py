@@ -170,14 +170,14 @@ class FlatCheckpoint(OpenCheckpoint):
 def columns_of(tensors: Iterable[tuple[DType, Shape, Any]], max_size: int) -> Columns:
     """Takes each tensor's dtype, shape and location, and keeps those that suit `Columns`."""
     numbers: dict[str, int] = {}
-    kinds, shapes, rows = [], [], []
+    kinds, shapes, cells = [], [], list[int]()
     for position, (dtype, shape, extent) in enumerate(tensors):
         is_extent = dtype.size and isinstance(extent, Extent)
         if is_extent and extent.size <= max_size and extent.is_plain:
             kinds.append(dtype)
             shapes.append(shape)
-            rows.append((position, numbers.setdefault(extent.url, len(numbers)), *extent[1:5]))
-    positions, files, offsets, sizes, sums, initials = np.array(rows, np.int64).reshape(-1, 6).T
+            cells += (position, numbers.setdefault(extent.url, len(numbers)), *extent[1:5])
+    positions, files, offsets, sizes, sums, initials = np.array(cells, np.int64).reshape(-1, 6).T
     return Columns(
         positions,
         files,

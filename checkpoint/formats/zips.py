@@ -5,6 +5,7 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Container, Iterable, Iterator
+from itertools import pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -158,38 +159,44 @@ def _read_headers(file: RandomAccessFile, entries: list[Entry]) -> list[bytes]:
     """Returns each member's own header, with the bytes that follow it."""
     fs = filesystem_for(file.url)
     starts = np.array([entry.header_offset for entry in entries], np.int64)
-    sizes = np.array(list(map(_peek_size, entries)), np.int64)
+    sizes = np.minimum(np.array(list(map(_peek_size, entries)), np.int64), file.size - starts)
     # Listing should not fetch the payloads between headers, as a read would to save requests.
     limits = planner.Limits.of(fs.capabilities)
     limits = limits._replace(gap=min(limits.gap, 16 << 10))
+    if not fs.capabilities.remote and file.size > limits.gap * len(entries):
+        # Most lie too far apart to share a read, so planning would cost more than it saves.
+        block = memoryview(bytearray(int(sizes.sum())))
+        buffers = [block[start:stop] for start, stop in pairwise([0, *sizes.cumsum().tolist()])]
+        file.read_spans(list(zip(starts.tolist(), buffers, strict=True)))
+        return list(map(memoryview.tobytes, buffers))
     headers = [b""] * len(entries)
 
     def read(gather: planner.Gather) -> None:
         for row, header in zip(gather.rows.tolist(), gather_from(file, gather), strict=True):
             headers[row] = bytes(header)
 
-    sizes = np.minimum(sizes, file.size - starts)
     gathers = planner.plan_gathers(np.zeros_like(starts), starts, sizes, limits)
     fs.run_requests(read, gathers)
     return headers
 
 
 def _member(entry: Entry, header: bytes, archive_start: int) -> Member:
+    header_offset, name, stored_name, flags, method, checksum, stored, size = entry
     magic, name_size, extras_size = _LOCAL_HEADER.unpack_from(header)
-    if magic != b"PK\3\4" or header[_LOCAL_HEADER.size :][:name_size] != entry.stored_name:
-        raise ValueError(f"the header of {entry.name!r} disagrees with the list of members")
-    is_compressed = entry.method == _DEFLATED
-    if entry.flags & _ENCRYPTED or entry.method not in (_STORED, _DEFLATED):
+    name_end = _LOCAL_HEADER.size + name_size
+    if magic != b"PK\3\4" or header[_LOCAL_HEADER.size : name_end] != stored_name:
+        raise ValueError(f"the header of {name!r} disagrees with the list of members")
+    is_compressed = method == _DEFLATED
+    if flags & _ENCRYPTED or not (is_compressed or method == _STORED):
         raise errors.UnimplementedError(
-            f"member {entry.name!r} is encrypted, or compressed by a method other than "
+            f"member {name!r} is encrypted, or compressed by a method other than "
             "deflate, whose expansion has no useful limit; pack it again with plain zip"
         )
-    stored, size = entry.stored_size, entry.size
     if size > MAX_DEFLATE_RATIO * stored if is_compressed else size != stored:
-        raise ValueError(f"member {entry.name!r} claims an impossible size")
-    start = _LOCAL_HEADER.size + name_size + extras_size
-    offset, peeked = archive_start + entry.header_offset + start, header[start : start + stored]
-    return Member(entry.name, offset, stored, size, entry.checksum, is_compressed, peeked)
+        raise ValueError(f"member {name!r} claims an impossible size")
+    start = name_end + extras_size
+    offset, peeked = archive_start + header_offset + start, header[start : start + stored]
+    return Member(name, offset, stored, size, checksum, is_compressed, peeked)
 
 
 def _inflate(stored: Iterator[memoryview], step: int) -> Iterator[bytes]:

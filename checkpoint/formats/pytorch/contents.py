@@ -5,6 +5,7 @@ the names of `state_dict()`.
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _PLACEHOLDERS_KEY = "placeholders"
 _MODULE_PARTS = "_parameters", "_buffers", "_modules"
 _STEPS_PER_VALUE = 4
 _MAX_SHOWN_BITS = 4096  # Of an integer or of bytes, in the metadata.
+_whole = lru_cache(maxsize=256)(boxes.whole)  # Tensors of one shape share their box.
 
 
 class Contents(NamedTree):
@@ -46,13 +48,13 @@ class Contents(NamedTree):
         arguments = raw.args or () if isinstance(raw, Instance) else ()
         self._budget.spend(_STEPS_PER_VALUE + len(name) // BYTES_PER_STEP + len(arguments))
         value = recognise(raw)
-        if isinstance(value, (Tensor, np.ndarray)):
-            is_array = isinstance(value, np.ndarray)
-            if is_array:
-                self._budget.spend(value.nbytes // BYTES_PER_STEP)
-            dtype = dtypes.as_dtype(value.dtype) if is_array else value.dtype
-            parts = [(boxes.whole(value.shape), value)]
-            value = Stored(dtype, value.shape, parts, "", 0 if dtype.size else value.nbytes)
+        if type(value) is Tensor:
+            size = 0 if value.dtype.size else value.nbytes
+            value = Stored(value.dtype, value.shape, [(_whole(value.shape), value)], "", size)
+        elif isinstance(value, np.ndarray):
+            self._budget.spend(value.nbytes // BYTES_PER_STEP)
+            dtype = dtypes.as_dtype(value.dtype)
+            value = Stored(dtype, value.shape, [(_whole(value.shape), value)])
         if isinstance(value, Stored):
             return self.add(name or ROOT_NAME, value)
         if not isinstance(value, Instance | dict | list | tuple | set | frozenset):
@@ -105,7 +107,7 @@ class Contents(NamedTree):
         attributes, state = (state, None) if isinstance(state, dict) else ({}, state)
         others = {"args": instance.args or None, "items": instance.items or None, "state": state}
         members = {key: value for key, value in others.items() if value is not None}
-        members |= attributes | instance.entries
+        members |= attributes | (instance.entries or {})
         joint = "." if instance.name.startswith("__torch__.") else "/"  # A TorchScript module.
         return self._placeholder(instance.name, self._walk_members(members, name, joint))
 

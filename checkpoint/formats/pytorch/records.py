@@ -103,6 +103,8 @@ class Record:
             check_sharing(tensor.nbytes, member.size)
             decode = partial(_decode, unpacker, member, tensor, self._is_swapped)
             return Extent(self.url, member.offset, member.stored_size, decode=decode)
+        if member.size == tensor.span and tensor.is_dense and not self._is_swapped:
+            return Extent(self.url, member.offset, member.size, member.checksum)
         # A checksum covers a whole storage, so the extent of a view must too.
         start, size = (0, member.size) if self._has_checksums else (tensor.offset, tensor.span)
         is_plain = size == tensor.span and tensor.is_dense

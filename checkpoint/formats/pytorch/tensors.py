@@ -70,8 +70,8 @@ def storage_of(record: Any, persistent_id: Any) -> Storage:
     if kind != "storage" or not isinstance(key, str):
         raise ValueError("a persistent id is not a storage's")
     dtype = _storage_dtype(storage_class.name)
-    count, start = sizes((count, view[0][1] if view and view[0] else 0))
-    return Storage(record, key, dtype, count * (dtype.size or 1), start * dtype.size)
+    start = _size(view[0][1]) * dtype.size if view and view[0] else 0
+    return Storage(record, key, dtype, _size(count) * (dtype.size or 1), start)
 
 
 @lru_cache
@@ -91,9 +91,14 @@ def sizes(numbers: Any) -> Shape:
     if len(numbers) > MAX_ARRAY_RANK:
         raise ValueError("a tensor has too many axes")
     for number in numbers:
-        if type(number) is not int or not 0 <= number < 2**63:
-            raise ValueError("a tensor's shape or layout is malformed")
+        _size(number)
     return tuple(numbers)
+
+
+def _size(number: Any) -> int:
+    if type(number) is not int or not 0 <= number < 2**63:
+        raise ValueError("a tensor's shape or layout is malformed")
+    return number
 
 
 def recognise(value: Any) -> Any:
@@ -125,15 +130,17 @@ def _tensor(
 ) -> Tensor:
     if not isinstance(storage, Storage):
         raise ValueError("a tensor has no storage")
-    dtype, shape, flags = dtype or storage.dtype, sizes(shape), flags or {}
+    dtype, shape = dtype or storage.dtype, sizes(shape)
     strides, span, is_dense = _layout(shape, sizes(strides), dtype.size)
-    offset = storage.start + sizes((offset,))[0] * dtype.size
+    offset = storage.start + _size(offset) * dtype.size
     if not dtype.size:
         offset, span = 0, storage.nbytes
     elif 0 in shape:
         offset = 0
     if offset + span > storage.nbytes:
         raise ValueError("a tensor lies outside its storage")
+    if not flags:
+        return Tensor(storage, dtype, shape, offset, strides, span, is_dense)
     is_conjugated, is_negated = bool(flags.get("conj")), bool(flags.get("neg"))
     if is_negated and dtype.name == "bool":
         raise ValueError("a tensor of booleans is negated")

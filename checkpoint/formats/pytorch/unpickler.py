@@ -61,8 +61,9 @@ class Instance:
         self.name = name
         self.args = args
         self.state: Any = None
-        self.entries: dict[Any, Any] = {}
-        self.items: list[Any] = []
+        # Few have these two, and empty ones for each tensor would keep the garbage collector busy.
+        self.entries: dict[Any, Any] | None = None
+        self.items: list[Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
         name, budget = self.name, self.budget
@@ -76,6 +77,7 @@ class Instance:
         return _BUILDERS[name](*args)
 
     def extend(self, items: Iterable[Any]) -> None:
+        self.items = self.items or []
         self.items += items
 
 
@@ -174,7 +176,9 @@ class _Unpickler(pickle.Unpickler):
         if code == pickle.ADDITEMS:
             (target.update if type(target) is set else target.extend)(_checked_keys(items))
             return target
-        entries = target.entries if type(target) is Instance else target
+        entries = target
+        if type(target) is Instance:
+            entries = target.entries = target.entries or {}
         if type(entries) is not dict:
             raise ValueError("its pickle sets an item of what is not a mapping")
         entries.update(zip(_checked_keys(items[::2]), items[1::2], strict=True))

@@ -364,3 +364,12 @@ def test_another_programs_file_is_not_called_damaged(tmp_path):
             checkpoint.load(tmp_path / name)
     with pytest.raises(errors.DataLossError):
         checkpoint.load(tmp_path / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+def test_each_storages_own_header_is_checked_however_far_apart(tmp_path, length):
+    path = tmp_path / "m.pt"
+    torch.save({name: torch.rand(length) for name in "abc"}, path)
+    path.write_bytes(path.read_bytes().replace(b"m/data/1", b"m/data/7", 1))
+    with pytest.raises(errors.DataLossError, match="disagrees with the list of members"):
+        checkpoint.load(path)
