@@ -217,6 +217,8 @@ class ExtensionOps(OpTable):
     """
     sync_dir: Callable[[Any, str], None] | None = None
     """Makes a directory's entries survive a power loss."""
+    sync_file: Callable[[Any, str], None] | None = None
+    """Makes a file's content survive a power loss, whoever wrote it."""
     is_link: Callable[[Any, str], bool] | None = None
     """Whether the path itself is a symbolic link. Walks do not enter those."""
     open_raw: Callable[[Any, str, str], RawIOBase] | None = None
@@ -258,7 +260,8 @@ class ExtensionOps(OpTable):
     """Takes a path and its open file. Returns text that no other content of that path ever has.
 
     The disk cache keeps the file under it, so it covers the endpoint as well as the version. None
-    keeps the file out. By default it is made of the scheme's options and the file's version.
+    keeps the file out, and ends its blocks in the block cache when it is closed. By default it is
+    made of the scheme's options and the file's version.
     """
     uploaded_content_key: Callable[[Any, str, Any], str | None] | None = None
     """Returns the `content_key` of what a completed `Upload` wrote, or None if that is in doubt."""

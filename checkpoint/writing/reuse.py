@@ -159,6 +159,7 @@ def link(transaction: Transaction, file: BaseFile, ids: range, access: Access | 
         return None
     with contextlib.suppress(errors.TffsError):  # The first name may have a new file by now.
         if fs.get_access(url) == access and _is_sound(fs, url, file):
+            fs.sync_file(url)  # Another program may have copied the base and not synced it.
             return url
     _log.warning("Not reusing %s: it is damaged, or was just replaced", uri.redact(file.url))
     removal.delete_quietly(fs, [url], "it failed its check")

@@ -17,6 +17,7 @@ from tffs.plugins._buckets.client import (
     Write,
     key_of,
 )
+from tffs.plugins._net.remote import is_strong
 from tffs.plugins._net.retry import Retry
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.transfer import copy_bytes
@@ -133,6 +134,8 @@ class ObjectUpload:
         self._source: tuple[Key, FileStatistics] | None = None
 
     def copy_from(self, path: str, statistics: FileStatistics, span: range) -> bool:
+        if not is_strong(statistics.version):  # A condition on it would hold for other bytes too.
+            return False
         self._source = source = key_of(path), statistics
         try:
             self._multipart = self._client.start_copy(*source, span, self._write, self._retry)

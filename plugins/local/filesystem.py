@@ -172,3 +172,5 @@ class LocalFilesystem:
                 raise
         finally:
             os.close(descriptor)
+
+    sync_file = sync_dir

@@ -18,7 +18,7 @@ LOCAL = WRITING | {
         "lock_dir",
         "rename_file",
     ),
-    *("get_access", "new_upload", "new_upload_with_access", "sync", "sync_dir"),
+    *("get_access", "new_upload", "new_upload_with_access", "sync", "sync_dir", "sync_file"),
     *("identify_open_file", "map_open_file", "new_read_only_memory_region_from_file"),
     *("capabilities_at", "is_link", "open_raw", "read_spans", "scan_dir"),
 }

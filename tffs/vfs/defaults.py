@@ -225,4 +225,5 @@ BY_SLOT: dict[str, Callable[..., Any]] = {
     "scan_dir": scan_dir,
     "stat_entries": stat_entries,
     "sync_dir": lambda fs, url: None,
+    "sync_file": lambda fs, url: None,
 }

@@ -61,6 +61,7 @@ class Dispatcher:
     pin_name = _method("pin_name", str)
     recursively_create_dir = _method("recursively_create_dir", _nothing)
     sync_dir = _method("sync_dir", _nothing)
+    sync_file = _method("sync_file", _nothing)
 
     def __init__(self, scheme: str, plugin: Plugin, options: Mapping[str, Any]) -> None:
         options = dict(options)
@@ -138,16 +139,18 @@ class Dispatcher:
     def _open_for_reading(self, slot: str, url: str, *arguments: Any) -> RandomAccessFile:
         handle = Handle(url, self._reader_ops, self._call(slot, url, *arguments), self)
         file = RandomAccessFile(handle, self.stat, self.capabilities)
-        if self.cache:
-            version = file.statistics.version if self.supports("stat_open_file") else None
-            file.cached_reader = cache.CachedReader(self.cache, self.translate_name(url), version)
-        if self._disk and self.supports("stat_open_file"):
+        version = key = None
+        if (self.cache or self._disk) and self.supports("stat_open_file"):
+            version = file.statistics.version
             if self.supports("content_key"):
                 key = self._call("content_key", url, handle.value)
-            else:
+                version = version if key else None  # The plugin does not rely on this version.
+            elif self._disk:
                 key = self._disk.default_key(file.statistics)
-            if key:
-                file.disk_entry = self._disk.entry(url, self.translate_name(url), key, file.size)
+        if self.cache:
+            file.cached_reader = cache.CachedReader(self.cache, self.translate_name(url), version)
+        if self._disk and key:
+            file.disk_entry = self._disk.entry(url, self.translate_name(url), key, file.size)
         return file
 
     def new_writable_file(self, url: str) -> WritableFile:

@@ -1,6 +1,8 @@
 """Incremental saves: how few bytes move, and that each checkpoint is right and stands alone."""
 
+import contextlib
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -9,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.faults.power import Disk
 from tests.faults.scenarios import on_local_disk
 from tests.support.servers.proxy import error_reply
 from tffs import checkpoint, errors
@@ -262,6 +265,21 @@ def test_a_link_never_changes_who_may_read(first, tmp_path, private):
     assert {stat.S_IMODE(path.stat().st_mode) for path in files_of(prefix)} == {expected}
     assert [path.stat().st_mode for path in files_of(base)] == modes
     assert_holds(prefix, tensors)
+
+
+def test_a_save_is_durable_even_if_its_base_was_not(first, tmp_path):
+    """Another program has just copied the base, and has not synced it."""
+    (base, tensors), run, survived = first, tmp_path / "run", tmp_path / "survived"
+    run.mkdir()
+    survived.mkdir()
+    with contextlib.closing(Disk(run)) as disk, mock.patch("os.fsync", disk.fsync):
+        for path in files_of(base):
+            shutil.copy(path, run)
+        prefix = checkpoint.save(run / "b", tensors, base=run / "a")
+        for name, content in disk.after_power_cut(lambda options: options[0]).items():
+            (survived / name).write_bytes(content)
+    assert own_bytes(prefix) < 0.03 * size_of(tensors)
+    assert_holds(survived / "b", tensors)
 
 
 def test_a_save_over_its_own_base(first):

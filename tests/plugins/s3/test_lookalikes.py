@@ -3,6 +3,8 @@
 `real_lookalikes.py` runs against real ones.
 """
 
+import json
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,45 @@ def test_conditional_writes_can_be_turned_off(s3_url, probed_proxy, configure, o
     fs.delete_file(url)
     assert not fs.capabilities_at(url).exclusive_commits
     assert not any(map(conditions_of, probed_proxy.requests))
+
+
+class WithoutEtags(Proxy):
+    """A gateway that gives every object the same ETag, so that any condition on one holds."""
+
+    ETAG = f'"{"0" * 32}-1"'
+
+    def answer(self, request):
+        for name in ("Authorization", "If-Match", "x-amz-copy-source-if-match"):
+            del request.headers[name]  # The signature covers the conditions.
+        reply = super().answer(request)
+        if "partNumber" not in request.query:
+            headers = [pair for pair in reply.headers if pair[0].lower() != "etag"]
+            reply.headers = [*headers, ("ETag", self.ETAG)]
+        return reply
+
+
+@pytest.fixture
+def url_without_etags(minio, s3_server, s3_url):
+    bucket = s3_url.removeprefix("s3://")
+    resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": resources}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+    s3_server.client.put_bucket_policy(Bucket=bucket, Policy=policy)
+    with WithoutEtags(s3_server.endpoint) as proxy, s3.pointed_at(proxy.endpoint):
+        yield s3_url
+
+
+def test_a_constant_etag_does_not_vouch_for_a_base(s3_server, url_without_etags):
+    base, tensors = f"{url_without_etags}/a", {"w": np.arange(1 << 19)}
+    checkpoint.save(base, tensors, base=base)
+    s3_server.put(f"{base}.data-00000-of-00001", bytes(tensors["w"].nbytes))
+    prefix = checkpoint.save(f"{url_without_etags}/b", tensors, base=base)
+    assert np.array_equal(checkpoint.load(prefix)["w"], tensors["w"])
+
+
+def test_a_constant_etag_does_not_keep_old_blocks(s3_server, url_without_etags):
+    url = f"{url_without_etags}/file"
+    for content in (b"old", b"new"):
+        s3_server.put(url, content * 100_000)
+        with filesystem_for(url).open_file(url) as file:
+            assert file.read(240_000, 3) == content
