@@ -295,7 +295,10 @@ class Transaction:
         fs, count = self.fs, len(files)
         usual = [paths.data_url(self.prefix, number, count) for number in range(count)]
         names = usual
-        if self.base is not None and any(map(fs.exists, usual)):  # The old index may need those.
+        if self.base is None:  # Renaming a link onto another link to its file would leave both.
+            leftovers = self._taken.intersection(usual)
+            removal.delete_quietly(fs, leftovers, "a newer save to its prefix has replaced it")
+        elif any(map(fs.exists, usual)):  # The old index may need those.
             names = [self._unused_url(count, SHARD_IDS[count:]) for _ in files]
         for staged, name in zip(files, names, strict=True):
             self._adopt(name)

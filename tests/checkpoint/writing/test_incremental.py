@@ -282,6 +282,15 @@ def test_a_save_is_durable_even_if_its_base_was_not(first, tmp_path):
     assert_holds(survived / "b", tensors)
 
 
+def test_a_save_that_died_before_its_index_leaves_no_link_behind(first, tmp_path):
+    base, tensors = first
+    files = files_of(checkpoint.save(tmp_path / "b", tensors, base=base))
+    (tmp_path / "b.index").unlink()
+    prefix = checkpoint.save(tmp_path / "b", tensors, base=base)
+    assert files_of(prefix) == files
+    assert_holds(prefix, tensors)
+
+
 def test_a_save_over_its_own_base(first):
     base, tensors = first
     inodes = {path.stat().st_ino for path in files_of(base) if path.stat().st_size > 1 << 20}
