@@ -23,6 +23,7 @@ _TELLING_CHILDREN = (
     {"base_optimizer", "loss_scale"},  # Keras 2's LossScaleOptimizer
     {"state", "param_groups"},  # PyTorch
     {"count", "mu", "nu"},  # optax
+    {"hyperparams", "inner_state"},
 )
 _HYPERPARAMETERS = {
     *("iter", "learning_rate", "decay", "momentum", "rho", "beta_1", "beta_2", "loss_scale"),

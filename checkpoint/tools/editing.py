@@ -9,7 +9,7 @@ from tffs.checkpoint import notebook
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.graph_editing import GraphEditor
-from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
+from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY, SLOT_MARK
 from tffs.checkpoint.objects.names import Names, Patterns, as_list, matches_nothing
 from tffs.checkpoint.objects.nodes import Graph
 from tffs.checkpoint.objects.renaming import Rename
@@ -324,6 +324,9 @@ def _casts(
         return {}
     # A Python float is a setting, and in bfloat16 Adam's 0.999 would be 1.
     floats = {k for k, info in infos.items() if info.dtype.is_floating and not is_plain(names, k)}
+    # So is an optimizer's scalar, such as PyTorch's step, where 1001 would be 1000.
+    scalars = {key for key in floats if not infos[key].shape and SLOT_MARK not in key}
+    settings = scalars and scalars & names.optimizer_keys
     chosen: dict[str, DType] = {}
     for pattern, spec in (cast if isinstance(cast, Mapping) else {"": cast}).items():
         dtype = dtypes.as_dtype(spec)
@@ -335,5 +338,7 @@ def _casts(
             raise errors.InvalidArgumentError(f"there is no floating-point tensor{which} to cast")
         if matching != floats:
             matching.update(tied_weights.twins(source, matching, floats))
+        if not (pattern and matching <= settings):  # Unless the pattern asks for just those.
+            matching -= settings
         chosen |= dict.fromkeys(matching, dtype)
     return {key: dtype for key, dtype in chosen.items() if dtype is not infos[key].dtype}

@@ -1,5 +1,6 @@
 """edit and average."""
 
+import functools
 import glob
 import os
 
@@ -130,6 +131,33 @@ def test_cast_rounds_as_tensorflow_does(tf, dtype):
     assert "same dtype" in run("edit", "m", "out", "--cast", dtype, "--cast", "norm=float32").stderr
     expected = {"w": tf.cast(values, dtype).numpy(), "norm": B, "step": 7}
     assert_identical(tf_load(tf, "out"), expected)
+
+
+@pytest.mark.parametrize(
+    ("scalar", "slot", "others"),
+    [
+        ("opt/state/0/step", "opt/state/0/exp_avg", ["opt/param_groups/0/lr"]),
+        ("opt/_learning_rate", "opt/_variables/w", ["opt/_iterations"]),
+        ("opt/hyperparams/b2", "opt/inner_state/trace/w", []),
+        ("beta2_power", "w/Adam", []),
+    ],
+    ids=["torch", "keras", "optax", "tf1"],
+)
+def test_cast_leaves_an_optimizers_scalars_exact(scalar, slot, others):
+    state = dict.fromkeys([scalar, "scale", *others], np.array(1001, np.float32))
+    state |= dict.fromkeys([slot, "w"], np.full(2, 1001, np.float32))
+    if scalar.startswith("opt/"):
+        flat, state = state, {}
+        for name, value in flat.items():
+            *path, leaf = name.split("/")
+            functools.reduce(lambda at, part: at.setdefault(part, {}), path, state)[leaf] = value
+    checkpoint.save("m", state)
+    checkpoint.edit("m", "out", cast="bfloat16")
+    with checkpoint.load_checkpoint("out") as out:
+        assert out.get_tensor(scalar).dtype == np.float32 and out.get_tensor(scalar) == 1001
+        assert {out.get_tensor(name).dtype.name for name in (slot, "w", "scale")} == {"bfloat16"}
+    checkpoint.edit("m", "asked", cast={scalar: "bfloat16"})
+    assert float(checkpoint.load_variable("asked", scalar)) == 1000
 
 
 def test_cast_leaves_pythons_floats_exact():
