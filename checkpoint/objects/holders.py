@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -46,10 +46,11 @@ def has_state_dict(value: Any) -> bool:
     return callable(getattr(type(value), "state_dict", None))
 
 
-def state_of(value: Any) -> Any:
+def state_of(value: Any, siblings: Mapping[str, Any] | None = None) -> Any:
     """Returns what is saved for a value: itself, unless it holds a state."""
-    holder = holder_of(value)
-    return value if holder is None else state_of(holder.state)
+    if (holder := holder_of(value)) is None:
+        return value
+    return state_of(holder.beside(siblings) if holder.beside and siblings else holder.state)
 
 
 def _generator(value: Any) -> Holder | None:

@@ -6,7 +6,7 @@ then assembles the result and hands each object its state.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class _Place(NamedTuple):
     """Whether containers are too. Those in an object's state, or in an immutable one, are not."""
     state_of: Holder | None = None
     """The object whose `load` alone will see the value."""
-    siblings: Iterable[Any] = ()
+    siblings: Mapping[str, Any] = {}
 
 
 class Match:
@@ -129,9 +129,8 @@ class Match:
         if saved.key is not None:
             return self._misfit(place.path, "a tensor was saved, but the template has a container")
         is_owned, builds = self._claim(template, place), []
-        siblings = members.values()
         for name, member in members.items():
-            inner = _Place((*place.path, name), place.in_place, is_owned, place.state_of, siblings)
+            inner = _Place((*place.path, name), place.in_place, is_owned, place.state_of, members)
             if name in saved.members:
                 builds.append(self._visit(member, saved.members[name], inner))
                 continue
@@ -185,6 +184,8 @@ class Match:
             return self._misfit(place.path, "the template has a tensor, but none was saved")
         try:
             target = _target_for(template, place.in_place)
+            if saved.python_type not in ARRAY_TYPES and (adapter := frameworks.of_tensor(template)):
+                adapter.check_type(template, saved.python_type)
             if target.shape != saved.shape:
                 raise errors.InvalidArgumentError(
                     f"it has shape {list(target.shape)}, but {list(saved.shape)} was saved"

@@ -98,9 +98,13 @@ def flatten_tree(tree: Any) -> dict[str, Any]:
 
 def _root_state(value: Any) -> Mapping[Any, Any]:
     if not isinstance(state := state_of(value), Mapping):
+        is_unknown = take_apart(state).python_type in ARRAY_TYPES and not hasattr(state, "shape")
+        advice = 'wrap it, as in {"state": value}'
+        if is_unknown:
+            advice = 'pass its variables or arrays by name, as in {"kernel": layer.kernel}'
         raise errors.InvalidArgumentError(
             f"tensors must map names to arrays or other state, not be a {type(value).__name__}; "
-            'wrap it, as in {"state": value}'
+            + advice
         )
     return state
 
@@ -145,6 +149,7 @@ class _Flattener:
         self._rebuilt: list[tuple[LoadedKey, aliases.Placed]] = []
         self._container_ids: set[int] = set()
         self._repeats_left = _FREE_REPEATS
+        self._siblings: Mapping[str, Any] = {}  # The members of the container being added.
 
     def flatten(self) -> dict[str, Any]:
         self._add(self._tree, (), 0)
@@ -168,7 +173,7 @@ class _Flattener:
         self._edges.append({})
         self._values.append(value)
         try:
-            node.python_type, members, stored = take_apart(state_of(value))
+            node.python_type, members, stored = take_apart(state_of(value, self._siblings))
         except errors.TffsError as error:
             raise error.at(tensor="/".join(path) or None)
         if members is None:
@@ -184,6 +189,7 @@ class _Flattener:
     def _add_pending(self) -> None:
         while self._pending:
             node_id, members, origin, path, size = self._pending.popleft()
+            self._siblings = members
             if names := origin.saver or (path and _as_loaded(path[-1]).saver):
                 saver = self._nodes[node_id].registered_saver
                 saver.name, saver.object_name = names

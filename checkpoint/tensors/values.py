@@ -110,6 +110,11 @@ def _as_objects(array: Array, expected: DType | None) -> tuple[DType, Array]:
     kinds = set(map(type, items))
     if kinds == {Variant} or (not kinds and expected is dtypes.VARIANT):
         return dtypes.VARIANT, array
+    if kinds & {str, bytes} and kinds & {bool, int, float, complex}:
+        raise errors.InvalidArgumentError(
+            "it mixes numbers and text, and a tensor has one dtype; save them under separate "
+            'names, or nest the list, as in {"config": {"values": [1, "a"]}}'
+        )
     if kinds - {bytes}:
         items = list(map(_as_bytes, items))
     elif array.dtype == object:

@@ -63,6 +63,15 @@ def test_a_train_state_alone_is_a_tree(ram_url):
         checkpoint.load_tree(prefix, into=like)
 
 
+def test_a_key_of_another_implementation_does_not_fit(ram_url):
+    key, other = (jax.random.key(1, impl=impl) for impl in ("rbg", "unsafe_rbg"))
+    prefix = checkpoint.save(f"{ram_url}/m", {"key": key})
+    for template in other, jax.eval_shape(lambda: other):
+        with pytest.raises(errors.InvalidArgumentError, match=r"'unsafe_rbg', but .*'rbg'"):
+            checkpoint.load_tree(prefix, like={"key": template})
+    assert checkpoint.load_tree(prefix, like={"key": jax.eval_shape(lambda: key)})["key"] == key
+
+
 def test_keys_come_back_typed_and_nothing_is_narrowed(ram_url):
     keys = jax.random.split(jax.random.key(1, impl="rbg"))
     prefix = checkpoint.save(

@@ -109,6 +109,33 @@ def main(folder):
     with pytest.raises(errors.InvalidArgumentError, match=r"heads\.a\.bias\.momentum' is missing"):
         checkpoint.load_tree(prefix, into=Heads("ab", frozen="b"))
 
+    def beside(order, frozen=""):
+        return {"model": Heads(order, frozen), "optimizer": keras.optimizers.Adafactor()}
+
+    def step(model, optimizer):
+        weights = [one for name in "ab" for one in model.heads[name].trainable_variables]
+        optimizer.apply([one * one + 1 for one in weights], weights)
+        return values_of(weights)
+
+    def built(state):
+        state["optimizer"].build(state["model"].trainable_variables)
+        return state
+
+    step(**(state := built(beside("ab"))))
+    checkpoint.save(prefix, state)
+    checkpoint.load_tree(prefix, into=(reordered := beside("ba")))
+    in_turn, apart = built(beside("ab")), built(beside("ab"))
+    for name, value in in_turn.items():
+        checkpoint.load_tree(prefix, into={name: value}, partial=True)
+    alone = checkpoint.load_tree(checkpoint.save(prefix, state["optimizer"]))
+    checkpoint.save(prefix, state | {"optimizer": alone})
+    checkpoint.load_tree(prefix, into=apart)
+    assert step(**reordered) == step(**in_turn) == step(**apart) == step(**state)
+    step(**(state := beside("ab", frozen="a")))
+    checkpoint.save(prefix, state)
+    with pytest.raises(errors.InvalidArgumentError, match=r"heads\.a\.kernel\.rows' is missing"):
+        checkpoint.load_tree(prefix, into=beside("ab", frozen="b"))
+
 
 if __name__ == "__main__":
     main(sys.argv[1])

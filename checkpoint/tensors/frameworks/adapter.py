@@ -25,7 +25,7 @@ class Situation(NamedTuple):
     """What an object may consult to get ready for a restore."""
 
     saved: Saved
-    siblings: Iterable[Any]
+    siblings: Mapping[str, Any]
     """The values beside the object in the template."""
     report: Callable[[str], object]
     """Takes a reason why the saved state does not fit the object."""
@@ -47,6 +47,8 @@ class Holder(NamedTuple):
     """Members that only the checkpoint, or only the object, may have."""
     framework: str | None = None
     """Whose tensors `load` wants, where neither the template nor the checkpoint says."""
+    beside: Callable[[Mapping[str, Any]], Any] | None = None
+    """Returns the state to save, for an object that names it after the values beside it."""
 
 
 class Adapter:
@@ -67,6 +69,9 @@ class Adapter:
     def revive(self, python_type: str, stored: Any) -> Any:
         """Reverses `describe`, for anything but an ordinary tensor."""
         return stored
+
+    def check_type(self, tensor: Any, python_type: str) -> None:
+        """Raises if what was saved as `python_type` would mean something else in this template."""
 
     def stated_dtype(self, tensor: Any) -> DType | None:
         """Returns the dtype where the array from `to_numpy` cannot tell it."""

@@ -44,6 +44,14 @@ class _Jax(Adapter):
             return stored
         return jax.random.wrap_key_data(stored, impl=python_type.removeprefix(_KEY_TYPE))
 
+    def check_type(self, tensor: Any, python_type: str) -> None:
+        if python_type.startswith(_KEY_TYPE) and _is_key(tensor):
+            wanted, saved = str(_key_impl(tensor)), python_type.removeprefix(_KEY_TYPE)
+            if wanted != saved:
+                raise errors.InvalidArgumentError(
+                    f"it is a key with impl={wanted!r}, but one with impl={saved!r} was saved"
+                )
+
     def to_numpy(self, tensor: Any) -> Any:
         if _is_key(tensor):
             tensor = jax.random.key_data(tensor)
@@ -163,9 +171,13 @@ def _finisher(template: Any) -> Callable[[Any], Any]:
     """Returns what makes a key like the template of its data, or leaves an array as it is."""
     if not _is_key(template):
         return lambda array: array
+    return partial(jax.random.wrap_key_data, impl=_key_impl(template))
+
+
+def _key_impl(template: Any) -> Any:
     kinds = []  # Only a traced key tells its implementation if the template is abstract.
     jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), template)
-    return partial(jax.random.wrap_key_data, impl=kinds[0])
+    return kinds[0]
 
 
 ADAPTER = _Jax()

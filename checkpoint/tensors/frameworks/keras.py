@@ -3,12 +3,12 @@
 Keras numbers layers as a process makes them, so their names do not identify them. A layer is known
 by its attribute and its key or index there, or else by its class and its turn within that class.
 An optimizer's variables are in the order of the trainable weights, which changes when other layers
-are frozen. So a model's optimizer has each slot under its weight's path.
+are frozen. So an optimizer that is in or beside its model has each slot under its weight's path.
 """
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,12 @@ class _Keras(Adapter):
         if isinstance(value, keras.Variable):
             return Holder(value.value, value.assign, is_variable=True)
         if isinstance(value, keras.optimizers.Optimizer):
-            return Holder(_optimizer_state(value, {}), _nothing, expect=partial(_expected, value))
+            return Holder(
+                _optimizer_state(value, {}),
+                _nothing,
+                expect=partial(_expected, value),
+                beside=lambda siblings: _optimizer_state(value, _paths_among(siblings)),
+            )
         if isinstance(value, keras.Metric | keras.random.SeedGenerator):
             variables = value.variables if isinstance(value, keras.Metric) else [value.state]
             return Holder(_by_name(variables), _nothing)
@@ -127,6 +132,23 @@ def _leaves(state: dict[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...]
         yield from _leaves(value, *path, name) if type(value) is dict else [((*path, name), value)]
 
 
+def _paths_among(siblings: Mapping[str, Any]) -> dict[int, str]:
+    """Returns the path of each weight of the layers among these values, by the weight's `id`."""
+    seen: set[int] = set()
+    layers = (found for name in sorted(siblings) for found in _layers_in(siblings[name], name))
+    state = {place: _layer_state(layer, seen) for place, layer in layers}
+    return {id(variable): ".".join(path) for path, variable in _leaves(state)}
+
+
+def _factors(optimizer: Any) -> Iterator[tuple[Any, Any, str]]:
+    """Yields Adafactor's factors, whose names do not tell their weights, with weight and kind."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if isinstance(optimizer, keras.optimizers.Adafactor) and optimizer.built:
+        for kind, factors in ("rows", optimizer._r), ("columns", optimizer._c):
+            for factor, weight in zip(factors, optimizer._trainable_variables, strict=True):
+                yield factor, weight, kind
+
+
 def _optimizer_state(optimizer: Any, paths: Mapping[int, str]) -> dict[str, Any]:
     """`paths` has the path of each weight in the optimizer's model, by the weight's `id`."""
     weights = defaultdict(list)  # By what Keras starts the names of their slots with.
@@ -135,14 +157,20 @@ def _optimizer_state(optimizer: Any, paths: Mapping[int, str]) -> dict[str, Any]
         weights[path.replace("/", "_")].append(weight)
     turns: Counter[str] = Counter()
 
+    def slot_name(weight: Any, kind: str) -> str:
+        return f"{paths.get(id(weight)) or _variable_name(weight)}.{kind}"
+
+    factors = {id(factor): slot_name(weight, kind) for factor, weight, kind in _factors(optimizer)}
+
     def name_of(variable: Any) -> str:
+        if id(variable) in factors:
+            return factors[id(variable)]
         start = variable.name
         while start := start.rpartition("_")[0]:
             if alike := weights.get(start):
                 weight = alike[turns[variable.name] % len(alike)]
                 turns[variable.name] += 1
-                path = paths.get(id(weight)) or _variable_name(weight)
-                return f"{path}.{variable.name[len(start) + 1 :]}"
+                return slot_name(weight, variable.name[len(start) + 1 :])
         return _variable_name(variable)
 
     iterations, *others = optimizer.variables
@@ -161,11 +189,25 @@ def _expected(optimizer: Any, situation: Situation) -> Any:
             optimizer.build(models[0].trainable_variables)
         else:
             situation.report("it is not built; call optimizer.build(model.trainable_variables)")
-    return _optimizer_state(optimizer, {})
+    by_turn = _optimizer_state(optimizer, {})
+    by_path = _optimizer_state(optimizer, _paths_among(situation.siblings))
+    saved = list(situation.saved.members.get(_VARIABLES, situation.saved).members)
+    if set(saved) == by_turn[_VARIABLES].keys():  # It was saved without its model.
+        return by_turn
+    slots = by_path[_VARIABLES]
+    is_alone = slots.keys() == by_turn[_VARIABLES].keys()
+    if is_alone and list(map(_slot_kind, saved)) == list(map(_slot_kind, slots)):
+        return by_path | {_VARIABLES: dict(zip(saved, slots.values(), strict=True))}
+    return by_path
 
 
-def _trained_by(optimizer: Any, siblings: Iterable[Any]) -> list[Any]:
-    layers = [one for one in siblings if isinstance(one, keras.Layer)]
+def _slot_kind(name: str) -> list[str]:
+    """Returns the weight's own name and the slot's, without a path or a number."""
+    return re.sub(r"_[0-9]+$", "", name).split(".")[-2:]
+
+
+def _trained_by(optimizer: Any, siblings: Mapping[str, Any]) -> list[Any]:
+    layers = [one for one in siblings.values() if isinstance(one, keras.Layer)]
     return [one for one in layers if getattr(one, _OPTIMIZER, None) is optimizer] or layers
 
 
