@@ -64,3 +64,16 @@ def test_an_export_is_not_overwritten(folder, monkeypatch, name, our_limit, thei
     with checkpoint.open_any(target) as reader:
         assert_identical(reader.get_tensors(), THEIRS)
         assert len(gfile.listdir(folder)) == len(reader.files())
+
+
+@pytest.mark.parametrize("folder", ["s3"], indirect=True)
+def test_a_rival_that_rewrites_the_stored_bytes_goes_unseen_on_s3(folder, monkeypatch):
+    target = f"{folder}/m.safetensors"
+    checkpoint.convert("theirs", target)
+    rivals = []
+    after_opening_a_source(
+        monkeypatch, lambda: rivals.append(checkpoint.convert("theirs", target, overwrite=True))
+    )
+    checkpoint.convert("ours", target, overwrite=True)
+    assert rivals
+    assert_identical(checkpoint.load(target), checkpoint.load("ours"))
