@@ -75,10 +75,15 @@ def test_a_piece_without_chunk_checksums_is_streamed_only_once(tf, tmp_path, rea
     assert MATRIX.nbytes < sum(reads) < 1.1 * MATRIX.nbytes
 
 
-def test_neighbours_share_requests(tmp_path, reads):
+@pytest.mark.parametrize(
+    ("merge_gap", "requests"), [(None, 3), (1 << 20, 1)], ids=["disk", "store"]
+)
+def test_neighbours_share_requests(tmp_path, reads, configure, merge_gap, requests):
+    """On disk, tiny tensors are read 256 KiB at a time, so that threads share the work."""
     prefix = checkpoint.save(tmp_path / "m", {f"w{n}": np.full(16, n) for n in range(5000)})
+    configure("counted", merge_gap=merge_gap)
     assert len(checkpoint.load(f"counted://{prefix}")) == 5000
-    assert len(reads) == 2
+    assert len(reads) == 1 + requests  # The first is for the index.
 
 
 def test_partial_reads_are_verified(matrix):
