@@ -17,11 +17,8 @@ PUBLISHED = {
     "Load 500 MB, cold": "Load 500 MB, cold",
     "Load 1 GB that TensorFlow wrote": "Load TensorFlow's 1 GB",
     "Map and verify 1 GB that TensorFlow wrote": "Map and verify it",
-    "Load 1 GB in slices": None,
     "Load 3,000 tensors of 80 KB": None,
     "Load 50,000 tensors": "Load 50,000 tensors",
-    "Load 700,000 strings": None,
-    "Load 1 GB, busy": None,
     "Save 1 GB, durably": "Save 1 GB, durably",
     "Save 50,000 tensors, durably": "Save 50,000 tensors",
     "Save 500 MB incrementally to disk, 1% changed": None,
@@ -31,7 +28,6 @@ PUBLISHED = {
     "Restore like a pytree": "Restore it",
     "2 torch ranks save 500 MB with tffs": "Save from 2 PyTorch ranks",
     "2 torch ranks restore 500 MB with tffs": None,
-    "2 jax ranks save 500 MB with tffs": None,
     "Load a torch.save file, 500 MB": None,
     "Load a torch.save file, 3,000 tensors of 80 KB": None,
     "Load a `.keras` file, 500 MB": None,
@@ -45,6 +41,10 @@ PUBLISHED = {
     "Save 500 MB incrementally on the S3-like link, 1% changed": None,
     "`tffs inspect`": None,
     "`convert` 1 GB to safetensors": None,
+    "4,096 ranks: commit, CPU": None,
+    "4,096 ranks: commit, memory": None,
+    "4,096 ranks: one rank opens and reads its part, CPU": None,
+    "4,096 ranks: one rank opens and reads its part, memory": None,
 }
 
 
