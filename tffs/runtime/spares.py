@@ -30,3 +30,8 @@ def keep(buffers: Iterable[memoryview]) -> None:
     for key, spare in reversed(_spares.copy().items()):
         if (total := total + len(spare)) > memory.UPLOAD_BUDGET:
             _spares.pop(key, None)
+
+
+def drop() -> None:
+    """Frees the kept buffers, to make room for other work within a memory bound."""
+    _spares.clear()
