@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.bench import TFFS, Bench, case
+from benchmarks.cases.remote import touch_free_memory
 from benchmarks.harness import Library, Row
 
 LARGE, MANY = "500 MB", "3,000 tensors of 80 KB"
@@ -50,5 +51,5 @@ def load(
     path = bench.written(loader.library, workload, saver, suffix)
     model = [workload] if loader is KERAS else []  # Keras loads into a model that is built.
     peer = loader.library(loader.job, path, *model)
-    timings = bench.time(TFFS("load", path), {loader.name: peer}, 3)
+    timings = bench.time(TFFS("load", path), {loader.name: peer}, 3, touch_free_memory)
     yield from timings.rows(f"Load {what}, {workload}", {loader.name: 2})

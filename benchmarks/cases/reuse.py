@@ -47,7 +47,7 @@ def copy(bench: Bench) -> Iterator[Row]:
         ),
         (
             "Save 500 MB incrementally to S3, 1% changed",
-            store.client(REUSE)("step", f"{store.bucket}/run", True, "adapter"),
+            store.client(REUSE)("step", f"{store.bucket}/incremental", True, "adapter"),
             3,
         ),
     ):
