@@ -119,13 +119,31 @@ def test_copy_writes_into_a_pipe_and_leaves_it_there(tmp_path, original):
     assert (tmp_path / "pipe").is_fifo()
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/version"), reason="needs /proc")
-def test_a_file_without_a_size_is_copied_whole(tmp_path, ram_url):
-    with open("/proc/version") as file:
-        expected = file.read()
+@pytest.mark.parametrize("source", ["/proc/version", "/sys/devices/system/cpu/online", "/dev/null"])
+def test_a_file_with_a_nominal_size_is_copied_whole(tmp_path, ram_url, source):
+    if not os.path.exists(source):
+        pytest.skip(f"needs {source}")
     for target in (f"{tmp_path}/copy", f"{ram_url}/copy"):
-        gfile.copy("/proc/version", target)
-        assert GFile(target).read() == expected
+        gfile.copy(source, target)
+        assert GFile(target, "rb").read() == Path(source).read_bytes()
+
+
+def copy_exclusively(source, target):
+    """As `tffs fs cp` does."""
+    filesystem_for(target).copy_from(filesystem_for(source), source, target, overwrite=False)
+
+
+@pytest.mark.parametrize("copy", [gfile.copy, copy_exclusively])
+def test_a_pipe_is_copied_to_its_end_and_stays_private(tmp_path, ram_url, copy):
+    data, pipe = os.urandom((5 << 20) + 1), tmp_path / "pipe"
+    os.mkfifo(pipe, 0o600)
+    for target in (f"{tmp_path}/copy", f"{ram_url}/copy"):
+        writer = threading.Thread(target=pipe.write_bytes, args=(data,), daemon=True)
+        writer.start()
+        copy(str(pipe), target)
+        writer.join()
+        assert memoryview(GFile(target, "rb").read()) == data
+    assert stat.S_IMODE((tmp_path / "copy").stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("remote", [False, True])

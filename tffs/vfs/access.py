@@ -1,10 +1,10 @@
 """Choosing who may read a new file: nobody who could not read what it replaces or copies."""
 
 import contextlib
+import io
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from tffs.ops import Access
 
@@ -35,6 +35,14 @@ def for_new_file(
     return result._replace(mode=mode)
 
 
+def of_stream(stream: object) -> Access | None:
+    """The access of an open local pipe or device, which `get_access` does not describe."""
+    if not isinstance(stream, io.FileIO):
+        return None
+    status = os.fstat(stream.fileno())
+    return Access(status.st_mode & 0o777, status.st_uid, status.st_gid)
+
+
 def narrow_folder(copy: str, original: str) -> None:
     """Takes from a local folder the rights that its original denies to the group and to others."""
     ours, theirs = os.stat(copy), os.stat(original)
@@ -52,7 +60,7 @@ def _is_public(access: Access) -> bool:
 
 def _umask() -> int:
     """`os.umask` cannot read the mask without changing it for every thread."""
-    with contextlib.suppress(OSError):
-        if found := re.search(rb"Umask:\s*([0-7]+)", Path("/proc/self/status").read_bytes()):
+    with contextlib.suppress(OSError), io.FileIO("/proc/self/status") as status:
+        if found := re.search(rb"Umask:\s*([0-7]+)", status.read(4096)):
             return int(found[1], 8)
     return 0o022

@@ -1,9 +1,10 @@
 """Bulk reads and copies, at the request size and concurrency that a back end declares."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from tffs import errors, uri
-from tffs.ops import FileStatistics
+from tffs.ops import Access, FileStatistics
 from tffs.runtime import memory
 from tffs.vfs import access, atomic
 from tffs.vfs.dispatch import Dispatcher, naming
@@ -11,7 +12,8 @@ from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.parts import PartWriter
 from tffs.vfs.stamp import current_stamp
 
-_PROBE_SIZE = 64 << 10
+_SMALL_SIZE = 64 << 10
+"""A size up to this may be nominal: a pipe or a file in /proc says 0, and one in /sys a page."""
 MIN_COPY_IN_STORE = 2 << 20
 """Fewer bytes are fetched and stored again in less time than a store's copy takes requests."""
 
@@ -34,27 +36,48 @@ def copy_between(
     replaces_link: bool = False,
     durable: bool = True,
 ) -> None:
-    """Streams a file to another. The target stays whole until the source is read.
+    """Streams a file or a pipe to a file. The target stays whole until the source is read.
 
     So copying a file onto itself, under any spelling, changes nothing.
     """
-    with source_fs.new_random_access_file(source) as file:
+    is_stream = source_fs.supports("open_raw") and source_fs.stat(source).length <= _SMALL_SIZE
+    file = (
+        source_fs.open_raw(source, "r") if is_stream else source_fs.new_random_access_file(source)
+    )
+    with file:
         if source_fs is target_fs and len({*map(source_fs.translate_name, (source, target))}) == 1:
             return
         replaced = target_fs.get_access(target)  # Only a regular file has any.
-        rights = access.for_new_file([replaced], [source_fs.get_access(source)])
-        if not (exclusive or (replaces_link and replaced and target_fs.is_link(target))):
-            with target_fs.new_upload(target, file.size, False, rights) as upload:
-                if not durable:
-                    upload.skip_sync()
+        original = source_fs.get_access(source) or access.of_stream(file)
+        rights = access.for_new_file([replaced], [original])
+        size = file.size if isinstance(file, RandomAccessFile) else None
+        writing: contextlib.AbstractContextManager[PartWriter]
+        if exclusive or (replaces_link and replaced and target_fs.is_link(target)):
+            writing = _upload_unless_raced(target_fs, target, exclusive, size, rights)
+        else:
+            writing = target_fs.new_upload(target, size, False, rights)
+        with writing as upload:
+            if not durable:
+                upload.skip_sync()
+            if isinstance(file, RandomAccessFile):
                 copy_into(source_fs, file, upload)
-            return
-        base = None if exclusive else current_stamp(target_fs, target)
-        try:
-            with atomic.upload_if_unchanged(target_fs, target, base, file.size, rights) as upload:
-                copy_into(source_fs, file, upload)
-        except errors.ConflictError as error:
-            raise errors.AlreadyExistsError("the file exists", target) from error
+            else:
+                with naming(source):
+                    while data := file.read(_SMALL_SIZE):
+                        upload.write(data)
+
+
+@contextlib.contextmanager
+def _upload_unless_raced(
+    fs: Dispatcher, url: str, is_new: bool, size: int | None, rights: Access | None
+) -> Iterator[PartWriter]:
+    """Publishes a file at this very name, or raises `AlreadyExistsError` if another writer has."""
+    base = None if is_new else current_stamp(fs, url)
+    try:
+        with atomic.upload_if_unchanged(fs, url, base, size, rights) as upload:
+            yield upload
+    except errors.ConflictError as error:
+        raise errors.AlreadyExistsError("the file exists", url) from error
 
 
 def are_equal(a_fs: Dispatcher, a: RandomAccessFile, b_fs: Dispatcher, b: RandomAccessFile) -> bool:
@@ -107,31 +130,27 @@ def copy_into(
     if file.size >= MIN_COPY_IN_STORE and copy_in_store(fs, file.url, file.statistics, upload):
         on_bytes(file.size)
         return
-    window_size = 0
     if fs.capabilities.remote:  # One part may be too small to keep enough requests in flight.
         in_flight = fs.capabilities.request_size * fs.capabilities.concurrency
-        window_size = min(in_flight, max(memory.COPY_BUDGET, fs.capabilities.request_size))
-    copy_bytes(file.read_in_parallel, file.size, upload, window_size, on_bytes)
+        step = min(in_flight, max(memory.COPY_BUDGET, fs.capabilities.request_size))
+        window = memory.Scratch().take(min(step, file.size))
+        for offset in range(0, file.size, step):
+            upload.write(data := file.read_in_parallel(offset, window[: file.size - offset]))
+            on_bytes(len(data))
+    else:
+        copy_bytes(file.read_in_parallel, file.size, upload, on_bytes)
     if may_exceed_size(fs):
-        while data := file.read(upload.tell(), _PROBE_SIZE, bulk=True):
-            upload.write(data)
+        while rest := file.read(upload.tell(), _SMALL_SIZE, bulk=True):
+            upload.write(rest)
 
 
 def copy_bytes(
     fill: Callable[[int, memoryview], object],
     size: int,
     upload: PartWriter,
-    window_size: int = 0,
     on_bytes: Callable[[int], object] = lambda count: None,
 ) -> None:
-    """Starts a new upload with `size` bytes, which `fill(offset, buffer)` reads.
-
-    They are read straight into the upload's parts, unless `window_size` asks for larger reads.
-    """
-    window = memory.Scratch()
+    """Starts a new upload with `size` bytes, which `fill(offset, buffer)` reads into its parts."""
     while rest := size - (offset := upload.tell()):
-        buffer = window.take(min(rest, window_size)) if window_size else upload.reserve(rest)
-        fill(offset, buffer)
-        if window_size:
-            upload.write(buffer)
+        fill(offset, buffer := upload.reserve(rest))
         on_bytes(len(buffer))
