@@ -19,6 +19,13 @@ from tests.support.servers.process import HOST, ServerMissingError, environment,
 from tests.support.servers.proxy import Proxy, Reply, Request, error_reply
 
 _XML = '<{0} xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{1}</{0}>'
+# Even in memory, the emulator serialises its whole catalogue after each write and never reads it
+# back, so a run's time would grow with the square of its writes.
+_EMULATOR = """
+from gcp_storage_emulator import __main__, storage
+storage.Storage._write_config_to_file = lambda self: None
+__main__.main()
+"""
 
 
 def json_reply(status, content):
@@ -232,7 +239,7 @@ def pointed_at(endpoint):
 def gcs_server():
     if not importlib.util.find_spec("gcp_storage_emulator"):
         raise ServerMissingError("gcp-storage-emulator is not installed")
-    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "-q", "-M", "-H", HOST]
+    command = [sys.executable, "-c", _EMULATOR, "start", "-q", "-M", "-H", HOST]
     with (
         serving(lambda port: [*command, "--port", str(port)]) as emulator,
         GcsServer(emulator) as server,
