@@ -457,3 +457,38 @@ def test_an_unclosed_file_is_published_in_a_cycle_and_at_exit(tmp_path):
     run = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["data"] * 6
+
+
+@pytest.mark.parametrize("kind", ["local", "basic"])
+def test_scan_lists_each_folder_once_and_reports_each_denial_once(
+    mount, tmp_path, monkeypatch, kind
+):
+    for folder in ("a/b/closed/inner", "a/unsearchable/inner", "z"):
+        (tmp_path / folder).mkdir(parents=True)
+    listed, failures = [], []
+
+    def refusing(call, *denied, log=None):
+        def refuse(path, **options):
+            name = os.path.relpath(path, tmp_path)
+            if log is not None:
+                log.append(name)
+            if name in denied:
+                raise PermissionError(13, "Permission denied")
+            return call(path, **options)
+
+        return refuse
+
+    root, unreachable = mount(kind), "a/unsearchable/inner"
+    with monkeypatch.context() as patch:
+        for name in ("listdir", "scandir"):
+            patch.setattr(
+                os, name, refusing(getattr(os, name), "a/b/closed", unreachable, log=listed)
+            )
+        if kind == "local":  # Other listings need a `stat` of each entry.
+            patch.setattr(os, "stat", refusing(os.stat, unreachable))
+        entries = gfile.scan(root, recursive=True, onerror=failures.append)
+        assert len(listed) == len(set(listed))
+        with pytest.raises(errors.PermissionDeniedError):
+            gfile.scan(root, recursive=True)
+    assert entries.keys() - {unreachable} == {"a", "a/b", "a/b/closed", "a/unsearchable", "z"}
+    assert sorted(f.path for f in failures) == [f"{root}/a/b/closed", f"{root}/{unreachable}"]

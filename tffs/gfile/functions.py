@@ -57,21 +57,15 @@ def scan(
     """
     url = named_url(path)
     fs = filesystem_for(url)
-    try:
+    if onerror is None:
         return fs.stat_entries(url, recursive)
-    except errors.PermissionDeniedError:
-        if onerror is None:
-            raise
-    entries = {}
-    for name, is_dir in fs.scan_dir(url).items():
-        child = uri.join(url, name)
-        try:
-            entries[name] = fs.find(child) or FileStatistics(0, 0, is_dir)
-            if recursive and is_dir and not fs.is_link(child):
-                beneath = scan(child, recursive=True, onerror=onerror)
-                entries |= {f"{name}/{inner}": found for inner, found in beneath.items()}
-        except errors.PermissionDeniedError as error:
-            onerror(error)
+    if fs.supports("stat_entries"):
+        with contextlib.suppress(errors.PermissionDeniedError):  # A walk finds what is denied.
+            return fs.stat_entries(url, recursive)
+    denied: defaults.Denials = {}
+    entries = defaults.stat_entries(fs, url, recursive, denied)
+    for error in denied.values():
+        onerror(error)
     return entries
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tffs import errors, uri
@@ -13,6 +13,9 @@ from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.transfer import copy_between
 
 _NOT_NAMES = ("", ".", "..")
+
+Denials = dict[str, errors.TffsError]
+"""Why each entry beneath a folder may not be read, by relative path."""
 
 
 def get_file_size(fs: Dispatcher, url: str) -> int:
@@ -36,26 +39,54 @@ def scan_dir(fs: Dispatcher, url: str, name_prefix: str) -> dict[str, bool]:
     return children
 
 
-def stat_entries(fs: Dispatcher, url: str, recursive: bool) -> dict[str, FileStatistics]:
-    def describe(name: str) -> FileStatistics:
-        return fs.find(uri.join(url, name)) or FileStatistics(0, 0, tree[name])
+def stat_entries(
+    fs: Dispatcher, url: str, recursive: bool, denied: Denials | None = None
+) -> dict[str, FileStatistics]:
+    def describe(name: str) -> FileStatistics | None:
+        with _noting_denial(denied, name):
+            return fs.find(uri.join(url, name)) or FileStatistics(0, 0, tree[name])
+        return None
 
-    tree = tree_of(fs, url, lambda folder: recursive and not fs.is_link(folder))
-    return dict(zip(tree, fs.run_requests(describe, tree), strict=True))
+    tree = tree_of(fs, url, lambda folder: recursive and not fs.is_link(folder), denied)
+    entries: dict[str, FileStatistics] = {}
+    for name, statistics in zip(tree, fs.run_requests(describe, tree), strict=True):
+        if denied and "/" in name and posixpath.dirname(name) not in entries:
+            denied.pop(name, None)  # The denial of its folder covers it.
+        elif statistics:
+            entries[name] = statistics
+    return entries
 
 
 def tree_of(
-    fs: Dispatcher, root: str, enters: Callable[[str], bool] = lambda url: True
+    fs: Dispatcher,
+    root: str,
+    enters: Callable[[str], bool] = lambda url: True,
+    denied: Denials | None = None,
 ) -> dict[str, bool]:
-    """Whether each relative path beneath `root` is a directory, parents first."""
-    tree, folders = {}, [""]
+    """Whether each relative path beneath `root` is a directory, parents first.
+
+    A subfolder that may not be listed raises, or is noted in `denied` if that is given.
+    """
+    tree = dict(fs.scan_dir(uri.join(root, "")))
+    folders = [name for name, is_dir in tree.items() if is_dir]
     for folder in folders:
-        scan = fs.children if folder else fs.scan_dir  # A subfolder may have gone meanwhile.
-        for name, is_dir in scan(uri.join(root, folder)).items():
-            tree[folder + name] = is_dir
-            if is_dir and enters(uri.join(root, folder + name)):
-                folders.append(f"{folder}{name}/")
+        with _noting_denial(denied, folder):
+            if enters(url := uri.join(root, folder)):
+                for name, is_dir in fs.children(url).items():  # It may have gone meanwhile.
+                    tree[f"{folder}/{name}"] = is_dir
+                    if is_dir:
+                        folders.append(f"{folder}/{name}")
     return tree
+
+
+@contextlib.contextmanager
+def _noting_denial(denied: Denials | None, name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.PermissionDeniedError as error:
+        if denied is None:
+            raise
+        denied[name] = error
 
 
 def recursively_create_dir(fs: Dispatcher, url: str) -> None:
