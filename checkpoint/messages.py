@@ -11,21 +11,19 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from tffs import errors
 from tffs.ops import Bytes
 
-# Each field is "[repeated | optional] type name number".
+# Each field is "[repeated] type name number".
 _SCHEMA = {
     "Version": "int32 producer 1; int32 min_consumer 2; repeated int32 bad_consumers 3",
     "BundleHeader": """int32 num_shards 1; int32 endianness 2; Version version 3;
         bytes save_id 50001; bytes metadata 50002""",
     # What is left of a BundleEntryProto after the fields that csrc/loops.c handles.
-    "EntryExtras": """repeated Slice slices 7; int64 chunk_size 50001; bytes running_crcs 50002;
-        bytes digest 50003; string file_version 50004""",
-    "Slice": "repeated Extent extent 1",
-    "Extent": "int64 start 1; optional int64 length 2",
+    "EntryExtras": """int64 chunk_size 50001; bytes running_crcs 50002; bytes digest 50003;
+        string file_version 50004""",
     "Shape": "repeated Dim dim 2; bool unknown_rank 3",
     "Dim": "int64 size 1",
     "V1Header": "V1Meta meta 1",
     "V1Meta": "repeated V1Tensor tensor 1; Version versions 2",
-    "V1Tensor": "bytes name 1; Shape shape 2; int32 type 3; repeated Slice slice 4",
+    "V1Tensor": "bytes name 1; Shape shape 2; int32 type 3; repeated bytes slice 4",
     "V1Strings": "repeated bytes string_val 8",
     "VariantData": "string type_name 1",
     "CheckpointState": """string model_checkpoint_path 1;
@@ -57,9 +55,6 @@ def _build_classes() -> dict[str, Any]:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".tffs.{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-            if label == ["optional"]:
-                field.proto3_optional, field.oneof_index = True, len(definition.oneof_decl)
-                definition.oneof_decl.add(name=f"_{name}")
     classes = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
     return {name: classes[f"tffs.{name}"] for name in _SCHEMA}
 

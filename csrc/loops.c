@@ -10,6 +10,7 @@
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 enum { DTYPE = 1, SHAPE, SHARD, OFFSET, SIZE, CHECKSUM, SLICES }; /* BundleEntryProto */
 enum { DIM = 2, UNKNOWN_RANK = 3, DIM_SIZE = 1 };                 /* TensorShapeProto */
+enum { EXTENT = 1, START = 1, LENGTH };                           /* TensorSliceProto */
 #define TAG(number, type) ((uint64_t)(number) << 3 | (type))
 
 typedef struct {
@@ -113,24 +114,27 @@ int64_t decode_records(const uint8_t *data, int64_t size, int64_t *key_bytes, ui
 }
 
 int64_t encode_block(const uint8_t *keys, const int64_t *key_bounds, const uint8_t *values,
-                     const int64_t *value_bounds, int64_t *next, int64_t count, int64_t interval,
-                     int64_t limit, uint8_t *out, uint32_t *restarts) {
+                     const int64_t *value_bounds, const int64_t *order, int64_t *next,
+                     int64_t count, int64_t interval, int64_t limit, uint8_t *out,
+                     uint32_t *restarts) {
   uint8_t *at = out;
   int64_t first = *next, restart_count = 0, i = first;
-  while (i < count && at - out + 4 * restart_count + 4 < limit) {
-    const uint8_t *key = keys + key_bounds[i];
-    int64_t key_size = key_bounds[i + 1] - key_bounds[i], shared = 0;
-    int64_t value_size = value_bounds[i + 1] - value_bounds[i];
+  for (; i < count && at - out + 4 * restart_count + 4 < limit; i++) {
+    int64_t row = order[i], shared = 0;
+    const uint8_t *key = keys + key_bounds[row];
+    int64_t key_size = key_bounds[row + 1] - key_bounds[row];
+    int64_t value_size = value_bounds[row + 1] - value_bounds[row];
     if ((i - first) % interval == 0) {
       restarts[restart_count++] = (uint32_t)(at - out);
     } else {
-      const uint8_t *previous = keys + key_bounds[i - 1];
-      while (shared < key_size && previous + shared < key && previous[shared] == key[shared])
+      const uint8_t *previous = keys + key_bounds[order[i - 1]];
+      const uint8_t *end = keys + key_bounds[order[i - 1] + 1];
+      while (shared < key_size && previous + shared < end && previous[shared] == key[shared])
         shared++;
     }
     at = put_varint(put_varint(at, (uint64_t)shared), (uint64_t)(key_size - shared));
     at = put_bytes(put_varint(at, (uint64_t)value_size), key + shared, key_size - shared);
-    at = put_bytes(at, values + value_bounds[i++], value_size);
+    at = put_bytes(at, values + value_bounds[row], value_size);
   }
   for (int64_t restart = 0; restart < restart_count; restart++)
     at = put_fixed32(at, restarts[restart]);
@@ -210,6 +214,53 @@ void encode_entries(const Entry *entries, int64_t count, const int64_t *dims, co
     at = put_bytes(at, extras + extra_bounds[i], extra_bounds[i + 1] - extra_bounds[i]);
     bounds[i + 1] = at - out;
   }
+}
+
+static int decode_extent(Cursor in, int64_t *extent) {
+  uint64_t tag, value;
+  Cursor ignored;
+  extent[0] = 0;
+  extent[1] = WHOLE_AXIS;
+  while (in.at < in.end) {
+    if (!get_field(&in, &tag, &value, &ignored)) return 0;
+    if (tag == TAG(START, VARINT)) extent[0] = (int64_t)value;
+    if (tag == TAG(LENGTH, VARINT)) extent[1] = (int64_t)value;
+  }
+  return 1;
+}
+
+int64_t decode_slices(const uint8_t *data, int64_t size, int field, int64_t rank,
+                      int64_t *extents) {
+  Cursor in = {data, data + size}, slice, extent;
+  uint64_t tag, value;
+  int64_t count = 0, axes = 0;
+  while (in.at < in.end) {
+    if (!get_field(&in, &tag, &value, &slice)) return -1;
+    if (tag != TAG(field, DELIMITED)) continue;
+    while (slice.at < slice.end) {
+      if (!get_field(&slice, &tag, &value, &extent)) return -1;
+      if (tag == TAG(EXTENT, DELIMITED) && !decode_extent(extent, extents + 2 * axes++)) return -1;
+    }
+    if (axes != ++count * rank) return -1;
+  }
+  return count;
+}
+
+int64_t encode_slices(const int64_t *boxes, int64_t count, int64_t rank, uint8_t *out) {
+  uint8_t slice[MAX_RANK * 24], *at = out;
+  for (const int64_t *box = boxes; count--; box += 2 * rank) {
+    uint8_t *end = slice;
+    for (int64_t axis = 0; axis < rank; axis++) {
+      uint8_t *extent = end;
+      end = put_number(extent + 2, START, box[axis]);
+      end = put_varint(put_varint(end, TAG(LENGTH, VARINT)), (uint64_t)box[rank + axis]);
+      extent[0] = TAG(EXTENT, DELIMITED);
+      extent[1] = (uint8_t)(end - extent - 2);
+    }
+    at = put_varint(put_varint(at, TAG(SLICES, DELIMITED)), (uint64_t)(end - slice));
+    at = put_bytes(at, slice, end - slice);
+  }
+  return at - out;
 }
 
 void copy_spans(char *memory, const Span *spans, int64_t count, int64_t start, int64_t stop) {

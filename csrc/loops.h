@@ -21,11 +21,13 @@ int64_t encode_varints(const uint64_t *values, int64_t count, uint8_t *out);
 int64_t decode_records(const uint8_t *data, int64_t size, int64_t *key_bytes, uint8_t *keys,
                        int64_t *key_bounds, int64_t *value_starts, int64_t *value_stops);
 
-/* Writes one block of records, from `*next` until it reaches `limit` bytes, and advances `*next`.
- * Needs room for each record plus 40 bytes, and `count` restarts. Returns the block's size. */
+/* Writes one block of the records that `order` lists, from `order[*next]` until it reaches `limit`
+ * bytes, and advances `*next`. Needs room for each record plus 40 bytes, and `count` restarts.
+ * Returns the block's size. */
 int64_t encode_block(const uint8_t *keys, const int64_t *key_bounds, const uint8_t *values,
-                     const int64_t *value_bounds, int64_t *next, int64_t count, int64_t interval,
-                     int64_t limit, uint8_t *out, uint32_t *restarts);
+                     const int64_t *value_bounds, const int64_t *order, int64_t *next,
+                     int64_t count, int64_t interval, int64_t limit, uint8_t *out,
+                     uint32_t *restarts);
 
 /* Parses entries, with all their dimensions in a row in `dims`, which needs an item for every two
  * bytes of input. Returns `count`, or the number of the first malformed or impossible entry. */
@@ -36,6 +38,17 @@ int64_t decode_entries(const uint8_t *data, const int64_t *starts, const int64_t
  * MAX_RANK. Needs room for the extras, 64 bytes an entry and 13 a dimension. */
 void encode_entries(const Entry *entries, int64_t count, const int64_t *dims, const uint8_t *extras,
                     const int64_t *extra_bounds, uint8_t *out, int64_t *bounds);
+
+#define WHOLE_AXIS -1
+
+/* Parses the TensorSliceProtos in a message's `field` into a start and a length for each axis, the
+ * length being WHOLE_AXIS if it is left out. `extents` needs an item for every byte of input.
+ * Returns the number of slices, or -1 if one is malformed or does not have `rank` axes. */
+int64_t decode_slices(const uint8_t *data, int64_t size, int field, int64_t rank, int64_t *extents);
+
+/* Serialises slices, each given as `rank` starts and then `rank` lengths, as an entry's field.
+ * `rank` is at most MAX_RANK. Needs 3 bytes of room a slice and 24 an axis. Returns those used. */
+int64_t encode_slices(const int64_t *boxes, int64_t count, int64_t rank, uint8_t *out);
 
 #define BULK_SIZE 0x100000
 

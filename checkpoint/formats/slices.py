@@ -9,27 +9,30 @@ An extent without a length means the whole axis, and has length -1 in the key. A
 `0, size` covers the same elements under another key, so keys follow the extents as stored.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
-from tffs.checkpoint import messages
+from tffs._loops import lib
 from tffs.checkpoint.formats.table import damaged
-from tffs.checkpoint.tensors.boxes import Box, Selection
-from tffs.checkpoint.tensors.dtypes import Shape
+from tffs.checkpoint.formats.wire import pointer
+from tffs.checkpoint.tensors.boxes import Box, BoxArray, Selection
+from tffs.checkpoint.tensors.dtypes import Array, Shape
 
 MAX_SLICED_RANK = 8
 """TensorFlow aborts when it puts together a tensor of a higher rank."""
 
-_WHOLE_AXIS = -1
+_FIELD_OF_AN_ENTRY = 7
 
 
 def slice_key(name: bytes, extents: Box) -> bytes:
+    return _start_of_key(name) + _encode_extents(extents)
+
+
+def _start_of_key(name: bytes) -> bytes:
     escaped = b"\0\xff".join([part.replace(b"\xff", b"\xff\0") for part in name.split(b"\0")])
-    return b"\0%b\0\1%b" % (escaped, _encode_extents(extents))
+    return b"\0%b\0\1" % escaped
 
 
 @lru_cache(maxsize=1024)  # A model's layers tend to be cut alike.
@@ -45,43 +48,52 @@ def _signed(number: int) -> bytes:
     return (number % (1 << 8 * size) ^ top_bits).to_bytes(size, "big")
 
 
-def decode_slice(name: bytes, shape: Shape, message: Any) -> tuple[bytes, Box]:
-    """The key and the box of a stored `Slice` message."""
-    extents, box = _decode_extents(shape, message)
-    return slice_key(name, extents), box
-
-
 class Cut:
-    """A tensor's `Slice` messages, with their corners in arrays for finding a few among many."""
+    """The slices that a message lists for a tensor, in arrays for finding a few among thousands."""
 
-    def __init__(self, shape: Shape, slices: Sequence[Any]) -> None:
-        self._slices = slices
-        placed = np.array([_decode_extents(shape, one)[1] for one in slices], np.int64)
-        self._starts, self._stops = placed[:, 0], placed.sum(axis=1)
+    def __init__(self, shape: Shape, message: bytes, field: int = _FIELD_OF_AN_ENTRY) -> None:
+        numbers, rank = np.empty(len(message), np.int64), len(shape)
+        arguments = len(message), field, rank, pointer(numbers, "int64_t")
+        if (count := lib.decode_slices(pointer(message), *arguments)) < 0:
+            raise damaged(f"a slice is malformed, or does not fit shape {list(shape)}")
+        # A row for each axis and a column for each slice, since NumPy is slow along short rows.
+        self._extents = numbers[: 2 * rank * count].reshape(count, rank, 2).T.copy()
+        (starts, lengths), sizes = self._extents, np.array(shape, np.int64)[:, None]
+        self._stops = starts + np.where(lengths == lib.WHOLE_AXIS, sizes, lengths)
+        misfits = (starts < 0) | (lengths < lib.WHOLE_AXIS) | (self._stops < starts)
+        if (misfits := misfits | (self._stops > sizes)).any():
+            [(_, box), *_] = self._take(misfits.any(axis=0))
+            raise damaged(f"slice {box} does not fit shape {list(shape)}")
 
-    def near(self, selection: Selection) -> list[Any]:
-        """Returns the slices that reach into the selection's bounds."""
-        low, high = [part.start for part in selection], [part.stop for part in selection]
-        reach_in = ((self._starts < high) & (self._stops > low)).all(axis=1)
-        return [self._slices[number] for number in np.flatnonzero(reach_in).tolist()]
+    def slices(self, name: bytes, near: Selection | None = None) -> list[tuple[bytes, Box]]:
+        """Returns the key and the box of each slice, or of those that reach into `near`."""
+        if near is None:
+            chosen = self._all
+        else:
+            low, high = np.array([[[r.start] for r in near], [[r.stop] for r in near]], np.int64)
+            chosen = self._take(((self._extents[0] < high) & (self._stops > low)).all(axis=0))
+        start = _start_of_key(name)
+        return [(start + end, box) for end, box in chosen]
+
+    @cached_property
+    def _all(self) -> list[tuple[bytes, Box]]:
+        return self._take(np.ones(self._stops.shape[1], bool))
+
+    def _take(self, is_chosen: Array) -> list[tuple[bytes, Box]]:
+        """Returns the end of each chosen slice's key, and its box."""
+        columns = np.flatnonzero(is_chosen)
+        starts, stored = self._extents[..., columns]
+        rows = (
+            map(tuple, one.T.tolist()) for one in (starts, stored, self._stops[:, columns] - starts)
+        )
+        return [
+            (_encode_extents(Box(start, stored)), Box(start, shape))
+            for start, stored, shape in zip(*rows, strict=True)
+        ]
 
 
-def _decode_extents(shape: Shape, message: Any) -> tuple[Box, Box]:
-    """Returns the extents as they are stored, and the box that they mean."""
-    stored = [(e.start, e.length if e.HasField("length") else _WHOLE_AXIS) for e in message.extent]
-    starts, lengths = zip(*stored, strict=True) if stored else ((), ())
-    spelled_out = [size if n == _WHOLE_AXIS else n for n, size in zip(lengths, shape, strict=False)]
-    box = Box(starts, tuple(spelled_out))
-    if not box.fits(shape):
-        raise damaged(f"slice {box} does not fit shape {list(shape)}")
-    return Box(starts, lengths), box
-
-
-def encode_slices(boxes: Iterable[Box]) -> bytes:
+def encode_slices(boxes: BoxArray) -> bytes:
     """The `slices` field of a sliced tensor's entry."""
-    extras = messages.new("EntryExtras")
-    for box in boxes:
-        extents = extras.slices.add().extent
-        for start, length in zip(*box, strict=True):
-            extents.add(start=start, length=length)
-    return bytes(extras.SerializeToString())
+    count, _, rank = boxes.shape
+    out = np.empty(count * (3 + 24 * rank), np.uint8)
+    return out[: lib.encode_slices(pointer(boxes, "int64_t"), count, rank, pointer(out))].tobytes()

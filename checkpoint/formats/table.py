@@ -65,6 +65,10 @@ class Records(NamedTuple):
     def keys(self) -> list[bytes]:
         return list(split(self.joined_keys, self.key_bounds).tolist())
 
+    def key(self, number: int) -> bytes:
+        bound = self.key_bounds.item
+        return self.joined_keys[bound(number) : bound(number + 1)].tobytes()
+
     def value(self, number: int) -> memoryview:
         return self.data[self.value_starts[number] : self.value_stops[number]]
 
@@ -91,11 +95,11 @@ class Table:
 
     def read_all(self) -> Records:
         """Blocks start without a shared prefix, so their records decode as one run."""
-        blocks, room = [], MAX_INDEX_SIZE
+        blocks, room = [np.empty(0, np.uint8)], MAX_INDEX_SIZE
         for handle in self.handles:
-            blocks.append(self._read_block(handle, room))
+            blocks.append(np.frombuffer(self._read_block(handle, room), np.uint8))
             room -= len(blocks[-1])
-        return decode_records(memoryview(b"".join(blocks)))
+        return decode_records(np.concatenate(blocks).data)  # NumPy asks for huge pages.
 
     def _read_block(self, handle: Handle, limit: int) -> memoryview:
         """The block's records, without its restart offsets."""
@@ -162,8 +166,15 @@ def decode_records(data: memoryview) -> Records:
     return Records(keys[:-1], bounds, data, starts[:-1], stops[:-1])
 
 
-def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> bytearray:
-    """The table that TensorFlow would write, byte for byte, for sorted keys and their values."""
+def sort_order(keys: Sequence[bytes]) -> Array:
+    return np.fromiter(sorted(range(len(keys)), key=keys.__getitem__), np.int64, len(keys))
+
+
+def build(
+    keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array, order: Array | None = None
+) -> bytearray:
+    """The table that TensorFlow would write, byte for byte. `order` is the keys' `sort_order`."""
+    order = sort_order(keys) if order is None else order
     table = bytearray()
 
     def append(block: Bytes) -> bytes:
@@ -173,10 +184,13 @@ def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> 
         return handle
 
     separators, handles = [], []
-    for block, stop in _encode_blocks(keys, values, value_bounds, _RESTART_INTERVAL, _BLOCK_SIZE):
+    records = keys, values, value_bounds, order
+    for block, stop in _encode_blocks(*records, _RESTART_INTERVAL, _BLOCK_SIZE):
         handles.append(append(block))
-        separators.append(_separator(keys[stop - 1], keys[stop] if stop < len(keys) else None))
-    [(index, _)] = _encode_blocks(separators, b"".join(handles), bounds_of(handles), 1, 1 << 62)
+        following = keys[order[stop]] if stop < len(keys) else None
+        separators.append(_separator(keys[order[stop - 1]], following))
+    records = separators, b"".join(handles), bounds_of(handles), np.arange(len(handles))
+    [(index, _)] = _encode_blocks(*records, 1, 1 << 62)
     footer = append(_EMPTY_BLOCK) + append(index)
     table.extend(footer.ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC)
     check_size(len(table), MAX_INDEX_SIZE)
@@ -184,14 +198,20 @@ def build(keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array) -> 
 
 
 def _encode_blocks(
-    keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array, interval: int, limit: int
+    keys: Sequence[bytes],
+    values: Bytes | Array,
+    value_bounds: Array,
+    order: Array,
+    interval: int,
+    limit: int,
 ) -> Iterator[tuple[memoryview, int]]:
-    """Yields each block, valid until the next, with the number of the first record after it."""
+    """Yields each block, valid until the next, with the place in `order` that follows it."""
     key_bounds = bounds_of(keys)
     check_size(key_bounds[-1], MAX_INDEX_SIZE)
     inputs = (
         *(pointer(join(keys)), pointer(key_bounds, "int64_t")),
         *(pointer(values), pointer(value_bounds, "int64_t")),
+        pointer(order, "int64_t"),
     )
     room = np.empty(key_bounds[-1] + value_bounds[-1] + 40 * len(keys), np.uint8).data
     restarts = pointer(np.empty(len(keys), np.uint32), "uint32_t")

@@ -19,7 +19,7 @@ from tffs._loops import lib
 from tffs.checkpoint import messages
 from tffs.checkpoint.formats import identify, table, wire
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.slices import decode_slice
+from tffs.checkpoint.formats.slices import Cut
 from tffs.checkpoint.formats.store import (
     OpenCheckpoint,
     Piece,
@@ -37,6 +37,7 @@ from tffs.registry import filesystem_for
 from tffs.runtime import parallel
 from tffs.runtime.memory import READ_BUDGET
 
+_SLICES_FIELD = 4
 _RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 _VARINT_FIELDS = {"int64": 10, "bool": 11, "float16": 13, "uint32": 16, "uint64": 17}
 _VARINT_FIELDS |= dict.fromkeys(["int32", "int16", "int8", "uint16", "uint8"], 7)
@@ -46,8 +47,8 @@ _VARINT_FIELDS |= dict.fromkeys(["qint32", "qint16", "qint8", "quint16", "quint8
 class _Tensor(NamedTuple):
     dtype: DType
     shape: Shape
-    slices: list[tuple[str, Any]]
-    """Each `Slice` message, after the URL of its file."""
+    listings: list[tuple[str, Any]]
+    """The URL of each file that has slices of it, with the `V1Tensor` message that lists them."""
 
 
 class _Location(NamedTuple):
@@ -82,17 +83,19 @@ class V1Checkpoint(OpenCheckpoint):
         return list(self._tables)
 
     def info(self, name: str) -> TensorInfo:
-        dtype, shape, slices = self._tensors[name]
-        slice_count = len(slices) if len(slices) > 1 else 0
+        dtype, shape, listings = self._tensors[name]
+        count = sum(len(listed.slice) for _, listed in listings)
+        slice_count = count if count > 1 else 0
         return TensorInfo(name, dtype, shape, math.prod(shape) * dtype.size, slice_count)
 
     def pieces(self, name: str) -> list[Piece]:
-        dtype, shape, slices = self._tensors[name]
+        dtype, shape, listings = self._tensors[name]
         pieces = []
-        for url, message in slices:
-            key, box = decode_slice(encode_name(name), shape, message)
-            block = bisect_left(self._tables[url].last_keys, key)
-            pieces.append(Piece(name, dtype, box, _Location(url, block, key)))
+        for url, listed in listings:
+            cut = Cut(shape, listed.SerializeToString(), _SLICES_FIELD)
+            for key, box in cut.slices(encode_name(name)):
+                block = bisect_left(self._tables[url].last_keys, key)
+                pieces.append(Piece(name, dtype, box, _Location(url, block, key)))
         return pieces
 
     def check_stored(self, piece: Piece) -> None:
@@ -140,7 +143,7 @@ class V1Checkpoint(OpenCheckpoint):
             tensor = self._tensors.setdefault(name, _Tensor(dtype, shape, []))
             if (tensor.dtype, tensor.shape) != (dtype, shape):
                 raise table.damaged("another shard gives it another dtype or shape").at(url, name)
-            tensor.slices.extend((url, message) for message in listed.slice)
+            tensor.listings.append((url, listed))
 
     def _block_size(self, url: str, block: int) -> int:
         handles = self._tables[url].handles

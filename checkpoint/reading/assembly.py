@@ -48,6 +48,7 @@ class Assembler:
     def __init__(self, checkpoint: OpenCheckpoint, verify: bool) -> None:
         self._checkpoint = checkpoint
         self._sliced: dict[str, list[Piece]] = {}
+        self._disjoint: set[tuple[boxes.Box, ...]] = set()
         self.engine = Engine(checkpoint, verify)
         self.verifier = self.engine.verifier
         self.is_closed = False
@@ -187,14 +188,23 @@ class Assembler:
         _ = info.dtype.dtype  # Raises for an unreadable one.
         if selection is not None and info.slice_count >= _MANY_SLICES:
             near = self._checkpoint.pieces_near(info.name, selection)
-            if _cover_once(near, selection):  # Otherwise all of them are needed to name the fault.
-                return near
+            if _cover(near, selection) and not self._describe_overlap(near):
+                return near  # Otherwise all of them are needed to name the fault.
         pieces = self._checkpoint.pieces(info.name)
         if len(pieces) > 1:
-            if overlap := boxes.describe_overlap([piece.box for piece in pieces]):
+            if overlap := self._describe_overlap(pieces):
                 raise damaged(overlap)
             self._sliced[info.name] = pieces
         return pieces
+
+    def _describe_overlap(self, pieces: list[Piece]) -> str | None:
+        """A model's layers tend to be cut alike, so each cut is checked once."""
+        cut = tuple(piece.box for piece in pieces)
+        if len(cut) > 1 and cut not in self._disjoint:
+            if overlap := boxes.describe_overlap(boxes.as_array(cut, len(cut[0].shape))):
+                return overlap
+            self._disjoint.add(cut)
+        return None
 
     def _check_small(self, names: list[str]) -> set[str]:
         """Returns those of the tensors that suit `Columns`. Raises unless each is stored."""
@@ -276,11 +286,10 @@ class Sweep:
             self._assembler.verifier.judge(self._tallies.values(), raise_fault)
 
 
-def _cover_once(pieces: list[Piece], selection: Selection) -> bool:
+def _cover(pieces: list[Piece], selection: Selection) -> bool:
     shared = filter(None, (boxes.intersect(piece.box, selection) for piece in pieces))
     covered = sum(math.prod(map(len, inside)) for inside, _ in shared)
-    is_complete = covered == math.prod(map(len, selection))
-    return is_complete and not boxes.describe_overlap([piece.box for piece in pieces])
+    return covered == math.prod(map(len, selection))
 
 
 def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -> _Placed:
@@ -299,7 +308,8 @@ def _place(info: TensorInfo, pieces: list[Piece], selection: Selection | None) -
                 )
                 missing -= count
     if missing:
-        raise damaged(str(boxes.describe_gap(info.shape, [piece.box for piece in pieces])))
+        stored = boxes.as_array([piece.box for piece in pieces], len(info.shape))
+        raise damaged(str(boxes.describe_gap(info.shape, stored)))
     return placed
 
 

@@ -1,8 +1,8 @@
 """Geometry: boxes in a tensor, selections of its elements, and their bytes in C order."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from operator import add, le
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from tffs.checkpoint.tensors.dtypes import Array, Shape
 
 Selection = tuple[range, ...]
 """The chosen positions on each axis, ascending."""
+BoxArray = Array
+"""Many boxes, as contiguous int64 with the axes (box, start or shape, axis of the tensor)."""
 
 
 class Box(NamedTuple):
@@ -101,39 +103,52 @@ def split(box: Box, itemsize: int, limit: int) -> list[Box]:
     return [part for part, _ in windows(box, c_strides(box.shape, itemsize), itemsize, limit)]
 
 
-def describe_overlap(boxes: Sequence[Box]) -> str | None:
+def as_array(boxes: Sequence[Box], rank: int) -> BoxArray:
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(boxes)), np.int64)
+    return numbers.reshape(len(boxes), 2, rank)
+
+
+def describe_overlap(boxes: BoxArray) -> str | None:
     """Says which two boxes share an element, if any do."""
-    boxes = [box for box in boxes if box.volume]
+    boxes = boxes[boxes[:, 1].all(axis=1)]
     if len(boxes) < 2:
         return None
-    if not boxes[0].shape:
+    if not boxes.size:
         return "the scalar is stored twice"
-    # Sweep along the axis with the most cuts, where each box has the fewest neighbours.
-    cuts = [len(set(starts)) for starts in zip(*(box.start for box in boxes), strict=True)]
-    axis = cuts.index(max(cuts))
-    boxes.sort(key=lambda box: box.start[axis])
-    lows = [box.start[axis] for box in boxes]
-    reaches = [bisect_left(lows, box.start[axis] + box.shape[axis]) for box in boxes]
-    crowded = [i for i, reach in enumerate(reaches) if reach > i + 1]
-    if not crowded:
+    if _follow_one_another(boxes):
         return None
+    # Sweep along the axis with the most cuts, where each box has the fewest neighbours.
+    axis = np.argmax([len(set(starts)) for starts in boxes[:, 0].T.tolist()])
+    boxes = boxes[np.argsort(boxes[:, 0, axis], kind="stable")]
     starts, stops = _corners(boxes)
-    for i in crowded:
+    reaches = np.searchsorted(starts[:, axis], stops[:, axis])
+    for i in np.flatnonzero(reaches > np.arange(1, len(boxes) + 1)).tolist():
         near = slice(i + 1, reaches[i])
         touching = ((starts[near] < stops[i]) & (stops[near] > starts[i])).all(axis=1)
         if touching.any():
-            first, second = boxes[i], boxes[near][touching.argmax()]
+            pair = boxes[[i, i + 1 + touching.argmax()]].tolist()
+            first, second = (Box(tuple(start), tuple(shape)) for start, shape in pair)
             if first == second:
                 return f"slice {first} is there twice"
             return f"slices {first} and {second} overlap"
     return None
 
 
-def describe_gap(shape: Shape, boxes: Sequence[Box]) -> str | None:
+def _follow_one_another(boxes: BoxArray) -> bool:
+    """Whether, sorted, each box ends before the next starts on the first axis where they differ.
+
+    That shows at once that they are disjoint, and holds for the cells of any grid.
+    """
+    starts, stops = _corners(boxes[np.lexsort(boxes[:, 0, ::-1].T)])
+    axes = ((starts[:-1] != starts[1:]) | (stops[:-1] != stops[1:])).argmax(axis=1)
+    return bool((stops[:-1] <= starts[1:])[np.arange(len(axes)), axes].all())
+
+
+def describe_gap(shape: Shape, boxes: BoxArray) -> str | None:
     """Names a part of the tensor that disjoint boxes leave uncovered, if there is one."""
-    if sum(box.volume for box in boxes) == math.prod(shape):
+    if boxes[:, 1].prod(axis=1).sum() == math.prod(shape):
         return None
-    starts, stops = (corner.reshape(len(boxes), len(shape)) for corner in _corners(boxes))
+    starts, stops = _corners(boxes)
     low, high = np.zeros(len(shape), np.int64), np.array(shape, np.int64)
 
     def sides(low: Array, high: Array) -> Array:
@@ -156,12 +171,11 @@ def describe_gap(shape: Shape, boxes: Sequence[Box]) -> str | None:
     return f"no slice covers {gap} of shape {list(shape)}"
 
 
-def check_cover(shape: Shape, boxes: Sequence[Box]) -> None:
+def check_cover(shape: Shape, boxes: BoxArray) -> None:
     """Requires boxes that are about to be saved to cover a tensor exactly once."""
     if fault := describe_overlap(boxes) or describe_gap(shape, boxes):
         raise errors.InvalidArgumentError(f"{fault}; slices must cover a tensor exactly once")
 
 
-def _corners(boxes: Sequence[Box]) -> tuple[Array, Array]:
-    starts = np.array([box.start for box in boxes], np.int64)
-    return starts, starts + np.array([box.shape for box in boxes], np.int64)
+def _corners(boxes: BoxArray) -> tuple[Array, Array]:
+    return boxes[:, 0], boxes[:, 0] + boxes[:, 1]

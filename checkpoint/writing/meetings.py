@@ -32,9 +32,7 @@ _POLL_SECONDS_PER_RANK = 20e-6  # Holds all ranks together to 50,000 requests a 
 _SENDABLE = {
     "array": {"_array_reconstructor", "array"},
     "tffs.checkpoint.formats.bundle.new_index": {"NewEntries"},
-    "tffs.checkpoint.formats.bundle.tensor_writer": {"SlicedTensor"},
     "tffs.checkpoint.tensors.boxes": {"Box"},
-    "tffs.checkpoint.tensors.dtypes": {"from_enum"},
     "tffs.checkpoint.writing.commit": {"Transaction"},
     "tffs.checkpoint.writing.meetings": {"_Failure"},
     "tffs.checkpoint.writing.ranks": {"Receipt", "ShardedSave"},

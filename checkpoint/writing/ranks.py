@@ -1,20 +1,26 @@
 """One checkpoint from many processes. Each writes a data file, and one commits the index."""
 
+import json
 import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths
 from tffs.checkpoint.formats.bundle.layout import Layout
 from tffs.checkpoint.formats.bundle.new_index import NewEntries, encode_metadata
-from tffs.checkpoint.formats.bundle.tensor_writer import SlicedTensor, list_slices
+from tffs.checkpoint.formats.bundle.tensor_writer import SlicedTensor
 from tffs.checkpoint.formats.progress import log_done
 from tffs.checkpoint.objects import tree
+from tffs.checkpoint.tensors.boxes import BoxArray, as_array
+from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.checkpoint.writing.commit import MAX_SHARDS, SHARD_IDS, Transaction
 from tffs.checkpoint.writing.destinations import bundle_prefix
 from tffs.checkpoint.writing.incremental import Increment, Place
@@ -31,7 +37,8 @@ class Receipt:
     save_id: bytes = field(repr=False)
     shard_ids: tuple[int, ...]
     entries: NewEntries = field(repr=False)
-    sliced: dict[bytes, SlicedTensor] = field(repr=False)
+    sliced: bytes = field(repr=False)
+    boxes: bytes = field(repr=False)
 
 
 class ShardedSave:
@@ -170,7 +177,9 @@ class RankWriter(BaseWriter):
         """Finishes the rank's file, if that is still to do."""
         self._complete()
         ids, tensors = tuple(map(paths.shard_id_of, self._urls)), self._tensors
-        return Receipt(self._rank, self._save._id, ids, tensors.data.entries, tensors.sliced)
+        return Receipt(
+            self._rank, self._save._id, ids, tensors.data.entries, *_pack(tensors.sliced)
+        )
 
     def _hand_over(self) -> None:
         self._transaction.release()
@@ -184,42 +193,68 @@ def _checked(number: int, allowed: range, name: str) -> int:
     return operator.index(number)
 
 
+def _pack(sliced: dict[bytes, SlicedTensor]) -> tuple[bytes, bytes]:
+    """Returns a description of the tensors, as compressed JSON, and their boxes end to end.
+
+    Objects for each slice would be millions on the committing rank, which would then spend most
+    of its time in the garbage collector.
+    """
+    described = [
+        (key.decode(), one.dtype.as_datatype_enum, one.shape, len(one.boxes))
+        for key, one in sliced.items()
+    ]
+    boxes = b"".join(as_array(one.boxes, len(one.shape)).tobytes() for one in sliced.values())
+    return zlib.compress(json.dumps(described).encode(), 1), boxes
+
+
+def _unpack(receipts: list[Receipt]) -> Iterator[tuple[int, bytes, int, Shape, BoxArray]]:
+    """Yields a tensor's boxes from all ranks that describe the same tensors, and the first rank."""
+    alike = defaultdict(list)
+    for receipt in receipts:
+        alike[receipt.sliced].append(receipt)
+    for sliced, group in alike.items():
+        rows = np.stack([np.frombuffer(receipt.boxes, np.int64) for receipt in group])
+        start = 0
+        for name, dtype, shape, count in json.loads(zlib.decompress(sliced)):
+            stop = start + count * 2 * len(shape)
+            boxes = rows[:, start:stop].reshape(len(group) * count, 2, len(shape))
+            yield group[0].rank, name.encode(), dtype, tuple(shape), boxes
+            start = stop
+
+
 def _merge(receipts: list[Receipt]) -> NewEntries:
     """One index's entries. Every element of every tensor must come from exactly one rank."""
-    merged = NewEntries()
-    sliced: dict[bytes, SlicedTensor] = {}
+    merged, first_shard = NewEntries(), 0
+    sliced: dict[bytes, list[BoxArray]] = defaultdict(list)
     owners: dict[bytes, int] = {}
-    kinds: dict[bytes, tuple[int, tuple[int, ...], int]] = {}
+    kinds: dict[bytes, tuple[int, Shape, int]] = {}
 
-    def check_alike(key: bytes, dtype: int, shape: tuple[int, ...], rank: int) -> None:
+    def check_alike(key: bytes, dtype: int, shape: Shape, rank: int) -> None:
         first = kinds.setdefault(key, (dtype, shape, rank))
         if first[:2] != (dtype, shape):
             cause = f"ranks {first[2]} and {rank} give it different dtypes or shapes"
             raise errors.InvalidArgumentError(cause, tensor=key.decode())
 
-    firsts = accumulate((len(receipt.shard_ids) for receipt in receipts), initial=0)
-    for receipt, first in zip(receipts, firsts, strict=False):
-        rank, entries = receipt.rank, receipt.entries
-        for key, tensor in receipt.sliced.items():
-            check_alike(key, tensor.dtype.as_datatype_enum, tensor.shape, rank)
-            sliced.setdefault(key, SlicedTensor(tensor.dtype, tensor.shape)).boxes += tensor.boxes
-        columns = entries.dtypes, entries.shapes, entries.offsets, entries.sizes, entries.checksums
-        for key, shard, dtype, shape, *place in zip(
-            entries.keys, entries.shards, *columns, strict=True
-        ):
-            if not key.startswith(b"\0"):  # A slice is checked with the rest of its tensor.
-                check_alike(key, dtype, shape, rank)
-                if owners.setdefault(key, rank) != rank:
-                    if 0 in shape:
-                        continue
+    for rank, key, dtype, shape, boxes in _unpack(receipts):
+        check_alike(key, dtype, shape, rank)
+        sliced[key].append(boxes)
+    for receipt in receipts:
+        rank, entries, first_row = receipt.rank, receipt.entries, len(merged.keys)
+        shards = [first_shard + number for number in range(len(receipt.shard_ids))]
+        merged.extend(entries, map(shards.__getitem__, entries.shards))
+        first_shard += len(shards)
+        # A slice's key starts with NUL, and it is checked with the rest of its tensor.
+        for row in reversed([row for row, key in enumerate(entries.keys) if key[0]]):
+            key, shape = entries.keys[row], entries.shapes[row]
+            check_alike(key, entries.dtypes[row], shape, rank)
+            if owners.setdefault(key, rank) != rank:
+                if 0 not in shape:
                     cause = f"ranks {owners[key]} and {rank} both wrote it; only one may"
                     raise errors.InvalidArgumentError(cause, tensor=key.decode())
-            offset, size, checksum = place
-            extras = entries.extras.get(key, b"")
-            merged.append(key, dtype, shape, first + shard, offset, size, checksum, extras)
+                merged.remove(first_row + row)
     for key in owners.keys() & sliced.keys():
-        if sliced.pop(key).boxes:
+        if any(map(len, sliced.pop(key))):
             cause = f"rank {owners[key]} wrote all of it, and another wrote a slice"
             raise errors.InvalidArgumentError(cause, tensor=key.decode())
-    list_slices(merged, sliced)
+    merged.list_slices((key, *kinds[key][:2], np.concatenate(sliced[key])) for key in sliced)
     return merged

@@ -18,7 +18,6 @@ from tffs.checkpoint.formats import paths
 from tffs.checkpoint.formats.bundle.index import LARGE_SIZE, Entry
 from tffs.checkpoint.formats.bundle.layout import ALIGNMENT
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
-from tffs.checkpoint.formats.store import encode_name
 from tffs.checkpoint.reading import sources
 from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.checkpoint.writing.commit import Transaction
@@ -104,7 +103,7 @@ def _describe(prefix: str, store: BundleCheckpoint) -> Base:
         entry, extras = index.entry(row), index.extras(row)
         sums = extras.chunk_size, extras.running_crcs, extras.digest
         payload = Payload(entry, index.shape(row), *sums, extras.file_version)
-        payloads[encode_name(index.keys[row])] = payload
+        payloads[index.key(row)] = payload
         by_shard.setdefault(entry.shard, {})[entry.offset] = payload
     is_small = (entries["size"] < LARGE_SIZE) & (entries["slice_count"] == 0)
     with_small = set(entries["shard"][is_small].tolist())

@@ -1,10 +1,13 @@
 """A V2 index: a table from each tensor's name, or slice's key, to where its bytes are.
 
 The empty key holds the header. Entries are kept in columns, because an object for each would
-take longer to make than loading a small tensor does.
+take longer to make than loading a small tensor does. A slice's key is found by bisection, since
+a rank needs a few hundred of what may be millions.
 """
 
 import json
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ from tffs._loops import lib
 from tffs.checkpoint import messages
 from tffs.checkpoint.formats import table
 from tffs.checkpoint.formats.crc import unmask
+from tffs.checkpoint.formats.store import decode_name, encode_name
 from tffs.checkpoint.formats.wire import pointer, split
 from tffs.checkpoint.tensors.dtypes import Array, Shape
 
@@ -53,11 +57,17 @@ class Index:
         self.shard_count: int = header.num_shards
         self.byte_order = ">" if header.endianness == _BIG_ENDIAN else "<"
         self._metadata: bytes = header.metadata
-        keys = split(records.joined_keys, records.key_bounds[1:], as_text=True)
-        self.keys: list[str] = keys.tolist()
-        self.entries, self._dims = self._decode_entries(records)
-        may_have_extras = (self.entries["size"] >= LARGE_SIZE) | (self.entries["slice_count"] > 0)
-        rows = np.flatnonzero(may_have_extras).tolist()
+        self.entries, self._dims = _decode_entries(records)
+        first = bisect_left(range(len(records.value_starts)), b"\1", 1, key=records.key) - 1
+        self.first_named = first
+        """The rows before it are those of slices, whose keys start with NUL."""
+        keys = split(records.joined_keys, records.key_bounds[first + 1 :], as_text=True)
+        self.names: list[str] = keys.tolist()
+        """The keys from `first_named` on."""
+        self._slices = records if first else None
+        named = self.entries[first:]
+        may_have_extras = (named["size"] >= LARGE_SIZE) | (named["slice_count"] > 0)
+        rows = (first + np.flatnonzero(may_have_extras)).tolist()
         self._with_extras = {row: bytes(records.value(row + 1)) for row in rows}
 
     @property
@@ -67,9 +77,19 @@ class Index:
         except (ValueError, TypeError, RecursionError) as error:
             raise table.damaged("its metadata is malformed") from error
 
-    @cached_property
-    def rows(self) -> dict[str, int]:
-        return dict(zip(self.keys, range(len(self.keys)), strict=True))
+    def key(self, row: int) -> bytes:
+        if self._slices and row < self.first_named:
+            return self._slices.key(row + 1)
+        return encode_name(self.names[row - self.first_named])
+
+    def find_slices(self, keys: Iterable[bytes]) -> Iterator[int | None]:
+        """Yields the row of each slice's key, or None. It is fastest for keys in order."""
+        rows, row = range(self.first_named), -1
+        for key in keys:
+            row += 1
+            if row not in rows or self.key(row) != key:
+                row = bisect_left(rows, key, key=self.key)
+            yield row if row in rows and self.key(row) == key else None
 
     def entry(self, row: int) -> Entry:
         return Entry._make(self.entries.item(row))
@@ -92,28 +112,32 @@ class Index:
         return messages.parse("EntryExtras", self.serialized_extras(row))
 
     def serialized_extras(self, row: int) -> bytes:
+        if self._slices and row < self.first_named:
+            return bytes(self._slices.value(row + 1))
         return self._with_extras.get(row, b"")
 
     @cached_property
     def _dim_bounds(self) -> Array:
-        return np.concatenate([[0], self.entries["rank"].cumsum()])
+        bounds = np.zeros(len(self.entries) + 1, np.int64)
+        bounds[1:] = self.entries["rank"]
+        return np.cumsum(bounds, out=bounds)
 
-    def _decode_entries(self, records: table.Records) -> tuple[Array, Array]:
-        count = len(self.keys)
-        entries = np.empty(count, ENTRY)
-        dims = np.empty(min(len(records.data) // 2, count * lib.MAX_RANK), np.int64)
-        decoded = lib.decode_entries(
-            pointer(records.data),
-            pointer(records.value_starts[1:], "int64_t"),
-            pointer(records.value_stops[1:], "int64_t"),
-            count,
-            pointer(entries, "Entry"),
-            pointer(dims, "int64_t"),
-        )
-        if decoded < count:
-            cause = (
-                f"its entry is malformed, or has an impossible shape (rank limit {lib.MAX_RANK})"
-            )
-            raise table.damaged(cause).at(tensor=self.keys[decoded])
-        entries["checksum"] = unmask(entries["checksum"])
-        return entries, dims[: entries["rank"].sum()].copy()
+
+def _decode_entries(records: table.Records) -> tuple[Array, Array]:
+    count = len(records.value_starts) - 1
+    entries = np.empty(count, ENTRY)
+    dims = np.empty(min(len(records.data) // 2, count * lib.MAX_RANK), np.int64)
+    decoded = lib.decode_entries(
+        pointer(records.data),
+        pointer(records.value_starts[1:], "int64_t"),
+        pointer(records.value_stops[1:], "int64_t"),
+        count,
+        pointer(entries, "Entry"),
+        pointer(dims, "int64_t"),
+    )
+    if decoded < count:
+        cause = f"its entry is malformed, or has an impossible shape (rank limit {lib.MAX_RANK})"
+        raise table.damaged(cause).at(tensor=decode_name(records.key(decoded + 1)))
+    entries["checksum"] = unmask(entries["checksum"].astype(np.uint32))
+    dims.resize(entries["rank"].sum(), refcheck=False)
+    return entries, dims

@@ -3,10 +3,9 @@
 import json
 import os
 from array import array
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,9 @@ from tffs.checkpoint import messages
 from tffs.checkpoint.formats import table
 from tffs.checkpoint.formats.bundle.index import ENTRY, Index
 from tffs.checkpoint.formats.crc import mask
+from tffs.checkpoint.formats.slices import encode_slices
 from tffs.checkpoint.formats.wire import bounds_of, encode_varints, join, pointer
+from tffs.checkpoint.tensors.boxes import BoxArray, check_cover
 from tffs.checkpoint.tensors.dtypes import Array, Shape
 from tffs.ops import Bytes
 
@@ -48,7 +49,9 @@ def _int64s() -> "array[int]":
 
 
 class _Sorted(NamedTuple):
-    keys: list[bytes]
+    """The columns as the C loops take them, still unordered, and their order in the table."""
+
+    order: Array
     entries: Array
     shards: Array
     dims: Array
@@ -75,7 +78,9 @@ class NewEntries:
         self._sorted: _Sorted | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sorted": None}
+        """Equal shapes become one tuple, which a process that loads thousands of these needs."""
+        shared = {shape: shape for shape in self.shapes}
+        return vars(self) | {"_sorted": None, "shapes": [shared[shape] for shape in self.shapes]}
 
     def append(
         self,
@@ -98,7 +103,7 @@ class NewEntries:
         if extras:
             self.extras[key] = extras
 
-    def extend(self, other: "NewEntries", shards: list[int]) -> None:
+    def extend(self, other: "NewEntries", shards: Iterable[int]) -> None:
         """Appends the entries of `other`, with these shards in place of their own."""
         self.keys += other.keys
         self.dtypes += other.dtypes
@@ -115,44 +120,50 @@ class NewEntries:
         extras = self.extras.get(self.keys[row], b"")
         self.append(key, self.dtypes[row], self.shapes[row], *place, extras)
 
+    def remove(self, row: int) -> None:
+        """Removes an entry, but not the extras of its key."""
+        del self.keys[row], self.dtypes[row], self.shapes[row], self.shards[row]
+        del self.offsets[row], self.sizes[row], self.checksums[row]
+
+    def list_slices(self, tensors: Iterable[tuple[bytes, int, Shape, BoxArray]]) -> None:
+        """Appends the entry that lists each tensor's slices, which must cover it exactly."""
+        lists: dict[tuple[Shape, bytes], bytes] = {}  # A model's layers tend to be cut alike.
+        for key, dtype, shape, boxes in tensors:
+            listed = encode_slices(boxes)
+            if (shape, listed) not in lists:
+                with errors.at(tensor=key.decode()):
+                    check_cover(shape, boxes)
+            self.append(key, dtype, shape, extras=lists.setdefault((shape, listed), listed))
+
     def stored_size(self) -> int:
         """Returns the size of the data files."""
-        ends = np.zeros(max(self.shards, default=0) + 2, np.int64)  # The last is for shard -1.
-        np.maximum.at(ends, self.shards, np.add(self.offsets, self.sizes, dtype=np.int64))
+        shards = np.fromiter(self.shards, np.int64, len(self.shards))
+        ends = np.zeros(shards.max(initial=0) + 2, np.int64)  # The last is for shard -1.
+        np.maximum.at(ends, shards, np.add(self.offsets, self.sizes, dtype=np.int64))
         return int(ends.sum())
 
     def sort(self) -> None:
         """Does the slow part of `encode`, which is redone only if entries were added since."""
         count = len(self.keys)
-        if self._sorted is not None and len(self._sorted.keys) == count:
+        if self._sorted is not None and len(self._sorted.entries) == count:
             return
-        order = sorted(range(count), key=self.keys.__getitem__)
-        keys = list(map(self.keys.__getitem__, order))
-        shapes = list(map(self.shapes.__getitem__, order))
-        rows = np.fromiter(order, np.int64, count)
-        del order
-
-        def column(values: Sequence[int]) -> Array:
-            return np.array(values, np.int64)[rows]
-
+        order = table.sort_order([b"", *self.keys])  # The header comes first.
+        shards = np.fromiter(self.shards, np.int32, count)
         entries = np.zeros(count, ENTRY)
-        entries["dtype"] = column(self.dtypes)
-        shards = column(self.shards)
-        entries["offset"] = column(self.offsets)
-        entries["size"] = column(self.sizes)
-        entries["checksum"] = np.where(shards < 0, 0, mask(column(self.checksums)))
-        entries["rank"] = np.diff(bounds_of(shapes))
-        dims = np.fromiter(chain.from_iterable(shapes), np.int64)
-        extras = [b""] * count
-        for key, serialized in self.extras.items():
-            extras[bisect_left(keys, key)] = serialized
-        self._sorted = _Sorted(keys, entries, shards, dims, join(extras), bounds_of(extras))
+        entries["dtype"] = np.fromiter(self.dtypes, np.int32, count)
+        entries["offset"] = self.offsets
+        entries["size"] = self.sizes
+        entries["checksum"] = np.where(shards < 0, 0, mask(np.asarray(self.checksums)))
+        entries["rank"] = np.fromiter(map(len, self.shapes), np.int32, count)
+        dims = np.fromiter(chain.from_iterable(self.shapes), np.int64)
+        extras = list(map(self.extras.get, self.keys, repeat(b"")))
+        self._sorted = _Sorted(order, entries, shards, dims, join(extras), bounds_of(extras))
 
     def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
         """The index file, with a fresh save id. Keys must be unique."""
         self.sort()
         assert self._sorted is not None
-        keys, entries, shards, dims, extras, extra_bounds = self._sorted
+        keys, (order, entries, shards, dims, extras, extra_bounds) = self.keys, self._sorted
         entries["shard"] = np.array([*shard_ids, 0])[shards]
         header = messages.new(
             "BundleHeader",
@@ -174,7 +185,7 @@ class NewEntries:
             pointer(values),
             pointer(bounds[1:], "int64_t"),
         )
-        return table.build([b"", *keys], values, bounds)
+        return table.build([b"", *keys], values, bounds, order)
 
 
 def renumbered(

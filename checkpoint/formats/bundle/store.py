@@ -1,9 +1,8 @@
 """V2 checkpoints ("bundles"): an index, and data files of bare payloads."""
 
 import copy
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import repeat
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from tffs.checkpoint.formats import identify, paths, probing, table
 from tffs.checkpoint.formats.bundle import objects
 from tffs.checkpoint.formats.bundle.index import LARGE_SIZE, Entry, Index
 from tffs.checkpoint.formats.listing import Source
-from tffs.checkpoint.formats.slices import Cut, decode_slice
+from tffs.checkpoint.formats.slices import Cut
 from tffs.checkpoint.formats.store import (
     FREE_SIZE,
     MAX_ARRAY_RANK,
@@ -28,18 +27,19 @@ from tffs.checkpoint.formats.store import (
     TensorInfo,
     check_sharing,
     decode_name,
-    encode_name,
     read_range,
     replaced,
 )
 from tffs.checkpoint.tensors import boxes, dtypes
-from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
+from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.registry import filesystem_for
 from tffs.vfs.open_files import OpenFiles
 from tffs.vfs.stamp import Stamp, current_stamp, stamp_of
 
 _UNSEEN_READ_LIMIT = 32 << 20  # A larger file must show the magic before it is read.
 _MAX_CHUNK_SIZE = 16 << 20
+_CUTS_KEPT = 64
+_MAX_SHARDS_TOLD_APART = 1 << 20
 _TINY_SIZE = 128 << 10  # An index of up to this size is kept in memory.
 _SMALL_DATA_SIZE = 2 << 20  # Up to this size, another request costs more than the bytes.
 _MAX_HELD_DATA_SIZE = 16 << 20  # Small data files stay in memory while they are open.
@@ -56,7 +56,7 @@ def objection(info: TensorInfo, values: object = None) -> str | None:
     return None if info.dtype.is_readable and info.dtype in dtypes.ALL else info.dtype.name
 
 
-def _read_index(url: str) -> tuple[Index, Stamp, bytes | None]:
+def _read_index(url: str) -> tuple[table.Records, Stamp, bytes | None]:
     """Also returns the content, if it is tiny and has a version."""
     with probing.open_file(url) as file:
         if file.size > _UNSEEN_READ_LIMIT and not identify.is_table(file):
@@ -67,8 +67,8 @@ def _read_index(url: str) -> tuple[Index, Stamp, bytes | None]:
             raise identify.not_a_table(file)
         stamp = stamp_of(file, content)
     records = table.Table(lambda at, size: content[at : at + size], len(content)).read_all()
-    is_kept = stamp.version and len(content) <= _TINY_SIZE
-    return Index(records), stamp, bytes(content) if is_kept else None
+    kept = bytes(content) if stamp.version and len(content) <= _TINY_SIZE else None
+    return records, stamp, kept
 
 
 def _check_stamp(prefix: str, stamp: Stamp) -> None:
@@ -84,37 +84,35 @@ class BundleCheckpoint(OpenCheckpoint):
         self._prefix = prefix
         self._verify = verify
         self._urls: dict[int, str] = {}
-        self._cuts: dict[tuple[Shape, bytes], Cut] = {}
+        self._cut = lru_cache(_CUTS_KEPT)(Cut)  # A model's layers tend to be cut alike.
         fs = filesystem_for(prefix)
         with errors.at(url):
-            self.index, self._stamp, self._content = _read_index(url)
-            self._listed_rows = self._find_listed_rows()
+            records, self._stamp, self._content = _read_index(url)
+            self.index = Index(records)
+            del records
+            self._listed_rows, self.names = self._find_listed()
             self._check_sharing()
         # Without checksums, only the index can show that a data file is from a later save.
         check = partial(_check_stamp, prefix, self._stamp)
         self.open_files = OpenFiles(fs) if verify else OpenFiles(fs, check)
         self.open_files.check_index = check
-        ends = self.index.entries["offset"] + self.index.entries["size"]
-        size = int(ends.max(initial=0))
-        is_small = fs.capabilities.remote and size <= _SMALL_DATA_SIZE
-        if is_small and size * len(self.used_shards()) <= _MAX_HELD_DATA_SIZE:
-            self.open_files.small_size = size
-        keys = self.index.keys
-        is_all_listed = len(self._listed_rows) == len(keys)
-        self.names = keys if is_all_listed else [keys[row] for row in self._listed_rows.tolist()]
+        if fs.capabilities.remote:
+            size = int((self.index.entries["offset"] + self.index.entries["size"]).max(initial=0))
+            if size <= _SMALL_DATA_SIZE and size * len(self.used_shards()) <= _MAX_HELD_DATA_SIZE:
+                self.open_files.small_size = size
 
     @property
     def metadata(self) -> dict[str, Any]:
         return self.index.metadata
 
     def __contains__(self, name: str) -> bool:
-        return name in self._rows
+        return name in self._positions
 
     def shapes(self) -> list[list[int]]:
         return self.index.shapes(self._listed_rows)
 
     def dtypes(self) -> list[DType]:
-        return list(self._dtypes[self._listed_rows].tolist())
+        return list(self._dtypes.tolist())
 
     def files(self) -> list[str]:
         return [*map(self._data_url, self.used_shards()), self.url]
@@ -132,7 +130,7 @@ class BundleCheckpoint(OpenCheckpoint):
         return store
 
     def info(self, name: str) -> TensorInfo:
-        row = self._rows[name]
+        row = self._row(name)
         entry = self.index.entry(row)
         dtype = dtypes.from_enum(entry.dtype)
         nbytes = entry.elements * dtype.size or entry.size
@@ -142,11 +140,10 @@ class BundleCheckpoint(OpenCheckpoint):
 
     def infos(self) -> list[TensorInfo]:
         """Builds them from the index's columns, which is several times faster than `info`."""
-        rows = self._listed_rows
-        sizes = self.index.entries["size"][rows].tolist()
+        sizes = self._listed["size"].tolist()
         columns = zip(self.names, self.dtypes(), map(tuple, self.shapes()), sizes, repeat(0))
         infos = list(map(TensorInfo._make, columns))
-        for number in np.flatnonzero(~self._is_plain[rows]).tolist():
+        for number in np.flatnonzero(~self._is_plain).tolist():
             name = self.names[number]
             try:
                 infos[number] = self.info(name)
@@ -155,27 +152,18 @@ class BundleCheckpoint(OpenCheckpoint):
         return infos
 
     def pieces(self, name: str) -> list[Piece]:
-        index, row = self.index, self._rows[name]
-        entry = index.entry(row)
+        row = self._row(name)
+        entry = self.index.entry(row)
         if not entry.slice_count:
-            return [self._piece(name, boxes.whole(index.shape(row)), row, entry)]
-        return self._stored_slices(name, entry, self._slices(row))
+            return [self._piece(name, boxes.whole(self.index.shape(row)), row, entry)]
+        return self._stored_slices(name, row, None)
 
     def pieces_near(self, name: str, selection: boxes.Selection) -> list[Piece]:
-        """A model's layers tend to be cut alike, so each list of slices is decoded only once."""
-        index, row = self.index, self._rows[name]
-        cut = index.shape(row), index.serialized_extras(row)
-        if cut not in self._cuts:
-            self._cuts[cut] = Cut(cut[0], index.extras(row).slices)
-        near = self._slices(row, self._cuts[cut].near(selection))
-        return self._stored_slices(name, index.entry(row), near)
+        return self._stored_slices(name, self._row(name), selection)
 
-    def _stored_slices(
-        self, name: str, entry: Entry, slices: list[tuple[str, boxes.Box]]
-    ) -> list[Piece]:
-        index, pieces = self.index, []
-        for key, box in slices:
-            stored = index.rows.get(key)
+    def _stored_slices(self, name: str, row: int, near: boxes.Selection | None) -> list[Piece]:
+        index, entry, pieces = self.index, self.index.entry(row), []
+        for stored, box in self._slices(row, near):
             if stored is None:
                 raise table.damaged(f"slice {box} is listed but not stored")
             slice_entry = index.entry(stored)
@@ -185,17 +173,13 @@ class BundleCheckpoint(OpenCheckpoint):
         return pieces
 
     def columns(self, names: Sequence[str], max_size: int) -> Columns:
-        rows = self._listed_rows
+        entries, listed = self._listed, np.arange(len(names))
         if names is not self.names:
-            rows = np.fromiter(map(self._rows.__getitem__, names), np.int64, len(names))
-        entries = self.index.entries
-        positions = np.flatnonzero(self._is_plain[rows] & (entries["size"][rows] <= max_size))
-        chosen: Array | slice
-        if names is self.names and len(positions) == len(entries):  # No column needs a copy.
-            positions, chosen = rows, slice(None)
-        else:
-            chosen = rows = rows[positions]
-        shards = entries["shard"][chosen]
+            listed = np.fromiter(map(self._positions.__getitem__, names), np.int64, len(names))
+        positions = np.flatnonzero(self._is_plain[listed] & (entries["size"][listed] <= max_size))
+        is_all = names is self.names and len(positions) == len(entries)
+        chosen = slice(None) if is_all else listed[positions]  # A slice copies no column.
+        rows, shards = self._listed_rows[chosen], entries["shard"][chosen]
         return Columns(
             positions,
             shards,
@@ -251,21 +235,29 @@ class BundleCheckpoint(OpenCheckpoint):
     def _check_sharing(self) -> None:
         entries = self.index.entries
         if (claimed := entries["size"].sum(dtype=float)) > FREE_SIZE:
-            shards = np.unique(entries["shard"], return_inverse=True)[1]
+            shards = np.minimum(entries["shard"], _MAX_SHARDS_TOLD_APART)
             ends = np.zeros(shards.max() + 1, np.int64)
             np.maximum.at(ends, shards, entries["offset"] + entries["size"])
             check_sharing(claimed, ends.sum(dtype=float))
 
+    def _row(self, name: str) -> int:
+        return int(self._listed_rows.item(self._positions[name]))
+
     @cached_property
-    def _rows(self) -> dict[str, int]:
-        if self.names is self.index.keys:
-            return self.index.rows
-        return dict(zip(self.names, self._listed_rows.tolist(), strict=True))
+    def _positions(self) -> dict[str, int]:
+        return dict(zip(self.names, range(len(self.names)), strict=True))
+
+    @cached_property
+    def _listed(self) -> Array:
+        """The entry of each name. The columns below follow it."""
+        index = self.index
+        is_usual = self.names is index.names
+        return index.entries[slice(index.first_named, None) if is_usual else self._listed_rows]
 
     @cached_property
     def _dtype_table(self) -> tuple[list[DType], Array]:
         """The distinct dtypes, and each row's position among them."""
-        numbers = self.index.entries["dtype"]
+        numbers = self._listed["dtype"]
         distinct = np.unique(numbers)
         positions = np.searchsorted(distinct, numbers).astype(np.min_scalar_type(len(distinct)))
         return list(map(dtypes.from_enum, distinct.tolist())), positions
@@ -278,29 +270,32 @@ class BundleCheckpoint(OpenCheckpoint):
     @cached_property
     def _is_plain(self) -> Array:
         """Which rows are whole numeric tensors whose stored bytes are their bytes in memory."""
-        entries, (distinct, positions) = self.index.entries, self._dtype_table
+        entries, (distinct, positions) = self._listed, self._dtype_table
         item_sizes = np.array([dtype.size for dtype in distinct], np.int64)[positions]
         is_plain: Array = (item_sizes > 0) & (entries["size"] == entries["elements"] * item_sizes)
         is_plain &= (entries["slice_count"] == 0) & (entries["rank"] <= MAX_ARRAY_RANK)
         return is_plain & (self.index.byte_order == "<")
 
-    def _slices(self, row: int, chosen: list[Any] | None = None) -> list[tuple[str, boxes.Box]]:
-        listed = self.index.extras(row).slices if chosen is None else chosen
-        name, shape = encode_name(self.index.keys[row]), self.index.shape(row)
-        decoded = (decode_slice(name, shape, one) for one in listed)
-        return [(decode_name(key), box) for key, box in decoded]
+    def _slices(self, row: int, near: boxes.Selection | None) -> list[tuple[int | None, boxes.Box]]:
+        """Returns the row, if there is one, and the box of each slice that an entry lists."""
+        index = self.index
+        listed = self._cut(index.shape(row), index.serialized_extras(row)).slices(
+            index.key(row), near
+        )
+        rows = index.find_slices(key for key, _ in listed)
+        return list(zip(rows, (box for _, box in listed), strict=True))
 
-    def _find_listed_rows(self) -> Array:
-        """Returns every row but those of slices, whose keys start with NUL and so come first."""
-        keys, slice_counts = self.index.keys, self.index.entries["slice_count"]
-        first_named = bisect_left(keys, "\1")
-        if not first_named or first_named == slice_counts.sum():
-            return np.arange(first_named, len(keys))
-        slice_keys: set[str] = set()
+    def _find_listed(self) -> tuple[Array, list[str]]:
+        """Returns the row and the name of every entry but those of listed slices."""
+        index, slice_counts = self.index, self.index.entries["slice_count"]
+        if not index.first_named or index.first_named == slice_counts.sum():
+            return np.arange(index.first_named, len(slice_counts)), index.names
+        of_slices: set[int | None] = set()
         for row in np.flatnonzero(slice_counts).tolist():
-            with errors.at(tensor=keys[row]):
-                slice_keys.update(key for key, _ in self._slices(row))
-        return np.array([row for row, key in enumerate(keys) if key not in slice_keys], np.int64)
+            with errors.at(tensor=decode_name(index.key(row))):
+                of_slices.update(stored for stored, _ in self._slices(row, None))
+        rows = [row for row in range(len(slice_counts)) if row not in of_slices]
+        return np.array(rows, np.int64), [decode_name(index.key(row)) for row in rows]
 
 
 def _decode_objects(byte_order: str, verify: bool, request: Request, read: ReadRange) -> None:

@@ -13,7 +13,7 @@ from tffs._loops import lib
 from tffs.checkpoint.formats.bundle.data_writer import DataFiles, NumberStream
 from tffs.checkpoint.formats.bundle.layout import why_unsliceable
 from tffs.checkpoint.formats.bundle.new_index import NewEntries
-from tffs.checkpoint.formats.slices import MAX_SLICED_RANK, encode_slices, slice_key
+from tffs.checkpoint.formats.slices import MAX_SLICED_RANK, slice_key
 from tffs.checkpoint.formats.store import MAX_ARRAY_RANK
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.boxes import Box
@@ -34,11 +34,10 @@ class SlicedTensor:
 
 def list_slices(entries: NewEntries, sliced: dict[bytes, SlicedTensor]) -> None:
     """Adds the entry that lists each sliced tensor's slices, which must cover it exactly."""
-    for key, tensor in sliced.items():
-        with errors.at(tensor=key.decode()):
-            boxes.check_cover(tensor.shape, tensor.boxes)
-        extras = encode_slices(tensor.boxes)
-        entries.append(key, tensor.dtype.as_datatype_enum, tensor.shape, extras=extras)
+    entries.list_slices(
+        (key, one.dtype.as_datatype_enum, one.shape, boxes.as_array(one.boxes, len(one.shape)))
+        for key, one in sliced.items()
+    )
 
 
 class NewTensors:
