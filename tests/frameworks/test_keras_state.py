@@ -110,6 +110,7 @@ def main(folder):
         checkpoint.load_tree(prefix, into=Heads("ab", frozen="b"))
 
     def beside(order, frozen=""):
+        keras.backend.clear_session(free_memory=False)  # As in a new process.
         return {"model": Heads(order, frozen), "optimizer": keras.optimizers.Adafactor()}
 
     def step(model, optimizer):
@@ -124,17 +125,44 @@ def main(folder):
     step(**(state := built(beside("ab"))))
     checkpoint.save(prefix, state)
     checkpoint.load_tree(prefix, into=(reordered := beside("ba")))
-    in_turn, apart = built(beside("ab")), built(beside("ab"))
-    for name, value in in_turn.items():
-        checkpoint.load_tree(prefix, into={name: value}, partial=True)
+    with pytest.raises(errors.InvalidArgumentError, match="beside its model"):
+        checkpoint.load_tree(prefix, into={"optimizer": state["optimizer"]}, partial=True)
     alone = checkpoint.load_tree(checkpoint.save(prefix, state["optimizer"]))
     checkpoint.save(prefix, state | {"optimizer": alone})
-    checkpoint.load_tree(prefix, into=apart)
-    assert step(**reordered) == step(**in_turn) == step(**apart) == step(**state)
+    checkpoint.load_tree(prefix, into=(apart := built(beside("ab"))))
+    assert step(**reordered) == step(**apart) == step(**state)
     step(**(state := beside("ab", frozen="a")))
     checkpoint.save(prefix, state)
     with pytest.raises(errors.InvalidArgumentError, match=r"heads\.a\.kernel\.rows' is missing"):
         checkpoint.load_tree(prefix, into=beside("ab", frozen="b"))
+
+    def adam(weights, fill=False):
+        (optimizer := keras.optimizers.Adam()).build(weights)
+        for number, slot in enumerate(optimizer._momentums if fill else (), 1):
+            slot.assign(np.full(slot.shape, number, "f"))
+        return optimizer
+
+    def moments(optimizer):
+        return [slot.numpy().mean() for slot in optimizer._momentums]
+
+    def kernels(names):
+        heads = beside("ab")["model"].heads
+        return [heads[name].kernel for name in names]
+
+    checkpoint.save(prefix, adam(kernels("ab"), fill=True))
+    assert moments(checkpoint.load_tree(prefix, into=adam(kernels("ba")))) == [2, 1]
+    assert moments(checkpoint.load_tree(prefix, into=adam(kernels("b")), partial=True)) == [2]
+    checkpoint.save(prefix, adam(kernels("a"), fill=True))
+    with pytest.raises(errors.InvalidArgumentError, match="beside its model"):
+        checkpoint.load_tree(prefix, into=(other := adam(kernels("b"))))
+    assert moments(other) == [0]
+
+    loose = [keras.Variable(np.ones(2, "f"), name="w") for _ in range(2)]
+    checkpoint.save(prefix, {"weights": loose, "optimizer": adam(loose, fill=True)})
+    checkpoint.load_tree(prefix, into={"weights": loose, "optimizer": (other := adam(loose[::-1]))})
+    assert moments(other) == [2, 1]
+    with pytest.raises(errors.InvalidArgumentError, match="cannot be told apart"):
+        checkpoint.load_tree(checkpoint.save(prefix, adam(loose)), into=other)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Keras numbers layers as a process makes them, so their names do not identify the
 by its attribute and its key or index there, or else by its class and its turn within that class.
 An optimizer's variables are in the order of the trainable weights, which changes when other layers
 are frozen. So an optimizer that is in or beside its model has each slot under its weight's path.
+Any other slot keeps Keras's name for it, which spells out the weight's layer, and pairs by that.
 """
 
 import re
@@ -52,7 +53,7 @@ class _Keras(Adapter):
         }
 
         def with_optimizers() -> dict[str, Any]:
-            paths = {id(variable): ".".join(path) for path, variable in _leaves(state)}
+            paths = _paths_in(state)
             return state | {name: _optimizer_state(one, paths) for name, one in optimizers.items()}
 
         def expect(situation: Situation) -> Any:
@@ -62,6 +63,7 @@ class _Keras(Adapter):
                         optimizer.build(value.trainable_variables)
                     else:
                         situation.report(f"its {name} is not built; call its build(variables)")
+                _check_told_apart(optimizer, _paths_in(state), situation)
             return with_optimizers()
 
         return Holder(with_optimizers(), finish, expect=expect, optional=frozenset([_OPTIMIZER]))
@@ -107,37 +109,49 @@ def _children(layer: Any) -> list[tuple[str, Any]]:
     places: dict[int, str] = {}
     for name in sorted(members.keys() - _OWN_CONTAINERS):
         if not (is_graph and name.startswith("_")):
-            places |= {id(one): place for place, one in _layers_in(members[name], name)}
+            places |= {id(one): place for place, one in _find(members[name], name, keras.Layer)}
     places |= {id(members[name]): name for name in sorted(members)}
     return [(places.get(id(child)) or _kind(child), child) for child in children]
 
 
-def _layers_in(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, keras.Layer):
+def _find(value: Any, place: str, kind: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the instances of `kind` in nested dicts and lists, each after its path."""
+    if isinstance(value, kind):
         yield place, value
     elif isinstance(value, dict):
         for key, member in value.items():
-            yield from _layers_in(member, f"{place}.{key}")
+            yield from _find(member, f"{place}.{key}", kind)
     elif isinstance(value, list | tuple):
         for at, member in enumerate(value):
-            yield from _layers_in(member, f"{place}.{at}")
+            yield from _find(member, f"{place}.{at}", kind)
 
 
 def _kind(layer: Any) -> str:
     return _WORD_START.sub("_", type(layer).__name__).lower()
 
 
-def _leaves(state: dict[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _paths_in(state: dict[str, Any], start: str = "") -> dict[int, str]:
+    """Returns the path of each variable in a state, by the variable's `id`."""
+    paths: dict[int, str] = {}
     for name, value in state.items():
-        yield from _leaves(value, *path, name) if type(value) is dict else [((*path, name), value)]
+        path = start + name
+        paths |= _paths_in(value, path + ".") if type(value) is dict else {id(value): path}
+    return paths
 
 
 def _paths_among(siblings: Mapping[str, Any]) -> dict[int, str]:
-    """Returns the path of each weight of the layers among these values, by the weight's `id`."""
+    """As `_paths_in`, for the layers and the loose variables among these values."""
     seen: set[int] = set()
-    layers = (found for name in sorted(siblings) for found in _layers_in(siblings[name], name))
-    state = {place: _layer_state(layer, seen) for place, layer in layers}
-    return {id(variable): ".".join(path) for path, variable in _leaves(state)}
+    kinds = keras.Layer | keras.Variable
+    found = [one for name in sorted(siblings) for one in _find(siblings[name], name, kinds)]
+    layers = {at: _layer_state(one, seen) for at, one in found if isinstance(one, keras.Layer)}
+    return _paths_in({at: one for at, one in found if at not in layers} | layers)
+
+
+def _keras_name(weight: Any) -> str:
+    """Returns what Keras starts the names of a weight's slots with."""
+    path = getattr(weight, "path", None) or weight.name.replace(":", "_")  # Or TensorFlow's.
+    return str(path.replace("/", "_"))
 
 
 def _factors(optimizer: Any) -> Iterator[tuple[Any, Any, str]]:
@@ -151,14 +165,14 @@ def _factors(optimizer: Any) -> Iterator[tuple[Any, Any, str]]:
 
 def _optimizer_state(optimizer: Any, paths: Mapping[int, str]) -> dict[str, Any]:
     """`paths` has the path of each weight in the optimizer's model, by the weight's `id`."""
-    weights = defaultdict(list)  # By what Keras starts the names of their slots with.
+    weights = defaultdict(list)
     for weight in optimizer._trainable_variables:
-        path = getattr(weight, "path", None) or weight.name.replace(":", "_")  # Or TensorFlow's.
-        weights[path.replace("/", "_")].append(weight)
+        weights[_keras_name(weight)].append(weight)
     turns: Counter[str] = Counter()
 
     def slot_name(weight: Any, kind: str) -> str:
-        return f"{paths.get(id(weight)) or _variable_name(weight)}.{kind}"
+        path = paths.get(id(weight))
+        return f"{path}.{kind}" if path else f"{_keras_name(weight)}_{kind}"
 
     factors = {id(factor): slot_name(weight, kind) for factor, weight, kind in _factors(optimizer)}
 
@@ -189,21 +203,32 @@ def _expected(optimizer: Any, situation: Situation) -> Any:
             optimizer.build(models[0].trainable_variables)
         else:
             situation.report("it is not built; call optimizer.build(model.trainable_variables)")
-    by_turn = _optimizer_state(optimizer, {})
-    by_path = _optimizer_state(optimizer, _paths_among(situation.siblings))
-    saved = list(situation.saved.members.get(_VARIABLES, situation.saved).members)
-    if set(saved) == by_turn[_VARIABLES].keys():  # It was saved without its model.
-        return by_turn
-    slots = by_path[_VARIABLES]
-    is_alone = slots.keys() == by_turn[_VARIABLES].keys()
-    if is_alone and list(map(_slot_kind, saved)) == list(map(_slot_kind, slots)):
-        return by_path | {_VARIABLES: dict(zip(saved, slots.values(), strict=True))}
+    saved = situation.saved.members.get(_VARIABLES, situation.saved).members.keys()
+    paths = _paths_among(situation.siblings)
+    by_name, by_path = _optimizer_state(optimizer, {}), _optimizer_state(optimizer, paths)
+    if by_name[_VARIABLES].keys() <= saved:  # It was saved without its model.
+        _check_told_apart(optimizer, {}, situation)
+        return by_name
+    if by_name[_VARIABLES].keys() == by_path[_VARIABLES].keys() or "." not in "".join(saved):
+        situation.report(
+            "nothing shows that the saved slots are those of its weights. Save and restore it "
+            "beside its model, in one dict. If it was saved without its model, Keras must name the "
+            "layers as it did then, which in one process takes keras.backend.clear_session()"
+        )
+    _check_told_apart(optimizer, paths, situation)
     return by_path
 
 
-def _slot_kind(name: str) -> list[str]:
-    """Returns the weight's own name and the slot's, without a path or a number."""
-    return re.sub(r"_[0-9]+$", "", name).split(".")[-2:]
+def _check_told_apart(optimizer: Any, paths: Mapping[int, str], situation: Situation) -> None:
+    """Reports weights outside `paths` whose slots only their order could tell apart."""
+    weights = (one for one in optimizer._trainable_variables if id(one) not in paths)
+    counts = Counter((_keras_name(one), tuple(one.shape)) for one in weights)
+    for (name, _), count in counts.items():
+        if count > 1 and any(slot.name.startswith(f"{name}_") for slot in optimizer.variables):
+            situation.report(
+                f"Keras calls {count} of the optimizer's weights {name!r}, so their slots cannot "
+                "be told apart; name them differently, or save and restore it beside them"
+            )
 
 
 def _trained_by(optimizer: Any, siblings: Mapping[str, Any]) -> list[Any]:
