@@ -48,6 +48,7 @@ _OPTIMIZER_NAME = re.compile(
     rf"(?i)\w*optimizer\w*|(?:\w+_)?(?:{_KINDS}|opt|AdamW|Muon|rms_prop)(?:_w)?(?:_[0-9]+)?"
 )
 _WHOLE_SCOPE = re.compile(rf"{KERAS_FILE_SCOPE}/|(?:.*/)?(?:opt_state|optimizer_state)/")
+_KERAS_POSITION = re.compile(rf"{KERAS_FILE_SCOPE}/(?:.*/)?[0-9]+")
 _OPTAX_SLOT = re.compile(r"(.*/)mu/(.+)")
 _TORCH_GROUPS = re.compile(r"(|.*[./])param_groups(?:[./].*)?")
 _TORCH_SLOT = re.compile(
@@ -105,6 +106,14 @@ def state_by_name(names: Collection[str]) -> set[str]:
         ):
             state.add(name)
     return state
+
+
+def is_known_by_position(name: str) -> bool:
+    """Whether it is an optimizer's variable in a Keras 3 file, which does not say whose slot it is.
+
+    Freezing another layer puts that layer's slots in the same positions.
+    """
+    return bool(_KERAS_POSITION.fullmatch(name))
 
 
 def names_an_optimizer(name: str) -> bool:

@@ -30,6 +30,7 @@ _LISTS_OF_WEIGHTS = {
     *(KERAS_WEIGHTS, "_non_trainable_variables"),
 }
 _NUMBER = re.compile(r"_([0-9]{1,9})(?![0-9])")
+_WORD = re.compile(r"[^_/]+(?:_[0-9]+)*")
 _STEPS_PER_EDGE = 16
 
 
@@ -89,7 +90,16 @@ def _pair_renumbered(a: Names, b: Names) -> dict[str, str]:
     if ours == theirs or len(ours) != len(theirs):
         return {}
     keys = _matched(_by_rank(a.keys), _by_rank(b.keys))
-    return keys if {keys.get(key) for key in ours} == theirs else {}
+    if {keys.get(key) for key in ours} != theirs:
+        return {}
+
+    def words(key: str) -> set[tuple[str, str]]:
+        return set(zip(_WORD.findall(key), _WORD.findall(keys[key]), strict=False))
+
+    # A slot's name spells out its layer. Its rank does not, since a frozen layer has no slots.
+    renamed = set().union(*map(words, ours))
+    known = {word for word, _ in renamed}
+    return {k: keys[k] for k in keys if known.isdisjoint(word for word, _ in words(k) - renamed)}
 
 
 def _by_rank(keys: Iterable[str]) -> dict[str, tuple[tuple[str, int], ...]]:

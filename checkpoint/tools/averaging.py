@@ -17,6 +17,7 @@ from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
+from tffs.checkpoint.objects.optimizers import is_known_by_position
 from tffs.checkpoint.objects.pairing import Pairing, pair
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array, DType
@@ -82,7 +83,8 @@ def average(
         if floats - shared:
             notes.append(
                 "optimizer state that some sources lack is taken from the last, unchanged, and so "
-                "are Python values that the sources do not have alike"
+                "are a Keras file's unnamed slots, and Python values that the sources do not have "
+                "alike"
             )
     return saving.summarize(path, infos.values(), notes, weighed)
 
@@ -104,7 +106,7 @@ def _open_each_once(
     opened: dict[str, tuple[CheckpointReader, float]] = {}
     for source, weight in zip(sources, weights, strict=True):
         reader = stack.enter_context(CheckpointReader(source))
-        if opened.setdefault(saving.real_place(reader), (reader, weight))[0] is not reader:
+        if opened.setdefault(_real_place(reader), (reader, weight))[0] is not reader:
             reader.close()
             if are_weights_given:
                 cause = "it is named twice, so its weight is unclear; name each checkpoint once"
@@ -113,6 +115,12 @@ def _open_each_once(
     if len({_STEP.sub("", paths.absolute(reader.prefix)) for reader, _ in chosen}) == 1:
         chosen.sort(key=lambda one: natural_key(paths.absolute(one[0].prefix)))
     return dict(chosen)
+
+
+def _real_place(reader: CheckpointReader) -> str:
+    """Returns a checkpoint's prefix, the same through any link to its folder."""
+    folder, name = uri.split(paths.absolute(reader.prefix))
+    return uri.join(folder if uri.parse(folder)[0] else os.path.realpath(folder), name)
 
 
 def _pair_alike(
@@ -134,7 +142,9 @@ def _pair_alike(
         if is_needed(theirs, key):
             raise unlike(theirs.name_of(key), f"{other} lacks it")
     for key, info in infos.items():
-        if key in pairing.keys:
+        if is_known_by_position(key):
+            pairing.keys.pop(key, None)
+        elif key in pairing.keys:
             found = reader.info(pairing.keys[key])
             if found.dtype != info.dtype or found.shape != info.shape:
                 if not _is_python_value(ours, key):

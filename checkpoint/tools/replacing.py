@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,8 +25,6 @@ from tffs.checkpoint.writing.writer import Writer
 Function = Callable[[str, Array], Any]
 Transform = Function | Mapping[str, Function]
 Step = Literal["averaged", "taken", "transformed"]
-
-_KERAS_POSITION = re.compile(rf"{optimizers.KERAS_FILE_SCOPE}/(?:.*/)?[0-9]+")
 
 
 class Origin(NamedTuple):
@@ -79,7 +76,13 @@ def taken(
     if weights := lacking - names.optimizer_keys - names.moving_average_keys:
         cause = "it has no such tensor to take; give a narrower pattern, or drop the tensor"
         raise errors.InvalidArgumentError(cause, donor.prefix, names.name_of(min(weights)))
-    _check_same_positions(source, donor, chosen)
+    if slots := set(filter(optimizers.is_known_by_position, chosen - lacking)):
+        raise errors.InvalidArgumentError(
+            "a Keras file does not say whose slots its optimizer has, so their positions do not "
+            "pair; strip the optimizer, or give a narrower pattern",
+            donor.prefix,
+            min(slots),
+        )
     guessed = [key for key in pairing.guessed if key in chosen]
     check_not_guessed(names, guessed, source, donor)
     notes = pairing._replace(guessed=guessed).notes(names)
@@ -96,20 +99,6 @@ def taken(
             f"{uri.redact(donor.prefix)} holds as metadata; the result has the source's"
         )
     return origins, notes
-
-
-def _check_same_positions(
-    source: CheckpointReader, donor: CheckpointReader, chosen: set[str]
-) -> None:
-    """A Keras file has its optimizer's variables by position, which freezing a layer shifts."""
-    ours, theirs = (set(filter(_KERAS_POSITION.fullmatch, one)) for one in (source, donor))
-    if ours and theirs and ours != theirs and (wanted := chosen & (ours | theirs)):
-        raise errors.InvalidArgumentError(
-            f"its optimizer has {len(theirs)} variables and the source's {len(ours)}, so their "
-            "positions do not pair; strip the optimizer, or give a narrower pattern",
-            donor.prefix,
-            min(wanted),
-        )
 
 
 def check_slots_fit(

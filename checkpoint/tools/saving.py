@@ -1,7 +1,6 @@
 """Saving streamed tensors in any format that tffs writes."""
 
 import contextlib
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -9,8 +8,9 @@ from typing import Any, NamedTuple
 
 from tffs import errors, uri
 from tffs.checkpoint import notebook
-from tffs.checkpoint.formats import listing, paths, probing
+from tffs.checkpoint.formats import listing, probing
 from tffs.checkpoint.formats.store import TensorInfo
+from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array
@@ -66,29 +66,16 @@ def check_not_guessed(
 ) -> None:
     """Refuses to combine weights that are paired by their place in an optimizer's list.
 
-    Freezing another layer puts other weights there. Within one run a place is an identity, since
-    TensorFlow resumes by it.
+    Freezing another layer puts other weights there, even between the steps of one run.
     """
-
-    def run_of(reader: CheckpointReader) -> tuple[str, str]:
-        folder, name = uri.split(real_place(reader))
-        return folder, listing.split_name(name)[0] or name
-
-    unsure = [key for key in guessed if names.owners[key].node_id in names.stranded]
-    if unsure and run_of(one) != run_of(other):
+    if unsure := [key for key in guessed if names.owners[key].node_id in names.stranded]:
         raise errors.InvalidArgumentError(
             f"nothing shows which layer has this weight in {uri.redact(other.prefix)}, as when "
-            "Keras 3 layers are kept in a list. If both trained the same layers, `tffs cp` them "
-            "into one folder as ckpt-1 and ckpt-2; the steps of one run pair by position",
+            "Keras 3 layers are kept in a list. If both trained the same layers, use a copy of "
+            f"that one from `tffs edit --drop {OBJECT_GRAPH_KEY}`, which pairs by position",
             one.prefix,
             names.name_of(unsure[0]),
         )
-
-
-def real_place(reader: CheckpointReader) -> str:
-    """Returns a checkpoint's prefix, the same through any link to its folder."""
-    folder, name = uri.split(paths.absolute(reader.prefix))
-    return uri.join(folder if uri.parse(folder)[0] else os.path.realpath(folder), name)
 
 
 def write_checkpoint(

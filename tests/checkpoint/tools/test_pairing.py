@@ -75,7 +75,7 @@ def test_pairing_by_position_is_a_last_resort_and_is_reported(tf):
 
     for prefix, numbers in {"a-1": [1, 2], "a-2": [3, 4], "a-3": [4, 3], "b": [3, 4]}.items():
         save(prefix, numbers)
-    assert "paired in the order" in run("average", "a-1", "a-2", "-o", "mean").stderr
+    assert "which layer" in error("average", "a-1", "a-2", "-o", "mean")
     assert "paired in the order" in run("diff", "a-1", "b").stderr
     assert "which layer" in error("average", "a-1", "b", "-o", "other")
     assert not report("diff", "a-2", "a-3")["notes"]
@@ -111,24 +111,45 @@ def test_listed_layers_pair_by_their_slots_when_keras_numbers_them_on(tf):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize(("count", "has_head"), [(2, True), (2, False), (3, False)])
-def test_listed_layers_are_not_mixed_up_when_each_run_froze_another(tf, count, has_head, optimizer):
-    for prefix, frozen in {"a/ckpt-1": 0, "b/ckpt-2": -1}.items():
+def test_listed_layers_are_not_mixed_up_when_two_steps_froze_others(tf, count, has_head, optimizer):
+    for prefix, frozen in {"a/ckpt-1": 0, "a/ckpt-2": -1}.items():
         tf.keras.backend.clear_session(free_memory=False)  # As in a new process.
         listed_layers(tf, count, has_head, frozen, optimizer).write(prefix)
-    error("average", "a/ckpt-1", "b/ckpt-2", "-o", "mixed")
-    error("edit", "a/ckpt-1", "mixed", "--take", "trainable_variables", "--from", "b/ckpt-2")
+    error("average", "a/ckpt-1", "a/ckpt-2", "-o", "mixed")
+    error("edit", "a/ckpt-1", "mixed", "--take", "trainable_variables", "--from", "a/ckpt-2")
     assert not glob.glob("mixed*")
 
 
-def test_the_steps_of_one_run_average_though_their_listed_layers_have_no_names(tf):
-    saved = listed_layers(tf, 3, True, 0, "sgd")
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_listed_layers_average_by_their_slots_or_without_a_graph(tf, optimizer):
+    saved = listed_layers(tf, 3, True, 0, optimizer)
     for step in (1, 3):
         for number, weight in enumerate(saved.model.trainable_weights):
             weight.assign(np.full(weight.shape, step * number))
         saved.write(f"run/ckpt-{step}")
+    if optimizer == "sgd":
+        assert "--drop _CHECK" in error("average", "run/ckpt-1", "run/ckpt-3", "-o", "mean")
+        run("edit", "run/ckpt-1", "--in-place", "--drop", "_CHECKPOINTABLE_OBJECT_GRAPH")
     run("average", "run/ckpt-1", "run/ckpt-3", "-o", "mean")
     saved.read("mean").assert_consumed()
     assert [w.numpy().mean() for w in saved.model.trainable_weights] == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "frozen", "expected"), [("keras", 1, 4), ("h5", 1, 4), ("h5", 0, 3)]
+)
+def test_a_keras_files_slots_are_averaged_only_with_their_own_weights(tf, suffix, frozen, expected):
+    for step, layer in (2, 0), (4, frozen):
+        model = tf.keras.Sequential([tf.keras.Input((3,)), *map(tf.keras.layers.Dense, [3, 3])])
+        model.layers[layer].trainable = False
+        model.compile("adam", "mse")
+        model.optimizer.build(model.trainable_weights)
+        for variable in model.weights + model.optimizer.variables[2:]:
+            variable.assign(np.full(variable.shape, step))
+        model.save(f"step-{step}.{suffix}")
+    run("average", f"step-2.{suffix}", f"step-4.{suffix}", "-o", "mean")
+    found = [("optimizer" in k, v.mean()) for k, v in checkpoint.load("mean").items() if v.ndim]
+    assert sorted(found) == [(False, 3)] * 4 + [(True, expected)] * 4
 
 
 def new_table(tf, kind):

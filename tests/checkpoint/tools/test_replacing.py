@@ -149,7 +149,7 @@ def test_a_pattern_takes_by_the_sources_names_where_keras_renumbered(tf):
 
 def test_a_keras_files_slots_are_not_taken_from_shifted_positions(tf):
     for name, frozen in ("a.keras", 0), ("b.keras", 1):
-        layers = [tf.keras.layers.Dense(4, name=f"l{n}", trainable=n >= frozen) for n in range(2)]
+        layers = [tf.keras.layers.Dense(4, name=f"l{n}", trainable=n != frozen) for n in range(2)]
         model = tf.keras.Sequential([tf.keras.Input((4,)), *layers])
         model.compile("adam", "mse")
         model.optimizer.build(model.trainable_weights)
