@@ -4,7 +4,7 @@ import contextlib
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from tffs.checkpoint.objects.keys import (
     without_marks,
 )
 from tffs.checkpoint.objects.nodes import Graph, along
+from tffs.checkpoint.objects.python_types import ARRAY_TYPES
 
 Patterns = str | Iterable[str]
 """Regular expressions, each searched for anywhere in a name. A tensor's name matches itself."""
@@ -109,6 +110,21 @@ class Names:
         model = self.model_paths.keys() | self.stranded.keys()
         state = optimizers.state_nodes(self.graph, self.optimizers, model)
         return {key for key, owner in self.owners.items() if owner.node_id in state}
+
+    @cached_property
+    def plain_keys(self) -> set[str]:
+        """The tensors that were saved from Python's values, such as a learning rate, not arrays."""
+        nodes, owners = self.graph.nodes if self.graph else [], self.owners.items()
+        return {key for key, one in owners if nodes[one.node_id].python_type not in ARRAY_TYPES}
+
+    def settings(self, keys: Collection[str], shape_of: Callable[[str], Sequence[int]]) -> set[str]:
+        """Returns those of `keys` that a cast of weights leaves alone.
+
+        They are Python's values and an optimizer's scalars. In bfloat16, Adam's 0.999 would be 1,
+        and PyTorch's step 1001 would be 1000.
+        """
+        state = (key for key in self.optimizer_keys.intersection(keys) if SLOT_MARK not in key)
+        return self.plain_keys.intersection(keys) | {key for key in state if not shape_of(key)}
 
     @cached_property
     def full_names(self) -> dict[str, str]:

@@ -46,7 +46,8 @@ def load(
     """Reads all the tensors, or those in `names`, as arrays or as the tensors of `framework`.
 
     With `mmap` the large arrays are copy-on-write maps of the file, where that is possible.
-    `dtype` casts the floating-point tensors as they are read.
+    `dtype` casts the floating-point tensors as they are read. It leaves Python's floats and an
+    optimizer's scalars, such as a step count, unless `names` has only those.
     """
     wanted = list(names) if isinstance(names, Iterator) else names  # It may be needed again.
     convert = frameworks.converter(framework)

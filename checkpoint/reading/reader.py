@@ -113,7 +113,14 @@ class CheckpointReader:
         if names is not None:
             given = list(dict.fromkeys(map(_as_text, names)))
             keys = list(map(self._known, given))
-        return dict(zip(given, self._assembler.read_many(keys, target, mmap), strict=True))
+        settings = (
+            self.names().settings(keys, lambda key: self.info(key).shape) if target else set()
+        )
+        if not settings or settings.issuperset(keys):  # Unless they alone are asked for.
+            return dict(zip(given, self._assembler.read_many(keys, target, mmap), strict=True))
+        found = self.get_tensors(settings, mmap=mmap)
+        found |= self.get_tensors([key for key in keys if key not in found], dtype=dtype, mmap=mmap)
+        return {name: found[key] for name, key in zip(given, keys, strict=True)}
 
     def get_slice(self, name: Name, dtype: Any = None) -> "TensorSlicer":
         """Returns an object that takes NumPy's basic indexing, and reads only that part."""

@@ -23,7 +23,6 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tensors.values import Chunked
 from tffs.checkpoint.tools import saved_models, saving
-from tffs.checkpoint.tools.plain_values import is_plain
 from tffs.checkpoint.tools.streaming import Sources, Work, blocks, result_pool, stream
 from tffs.checkpoint.tools.tables import find_tables, find_unequal, read_whole, row_order
 from tffs.checkpoint.writing import destinations
@@ -162,7 +161,7 @@ def _is_python_value(names: Names, key: str) -> bool:
 
     Lightning's scores of the checkpoints that it has kept so far count too.
     """
-    return bool(_LIGHTNING_SCORES.match(key)) or is_plain(names, key)
+    return bool(_LIGHTNING_SCORES.match(key)) or key in names.plain_keys
 
 
 def _check_unaveraged_alike(

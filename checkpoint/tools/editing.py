@@ -9,7 +9,7 @@ from tffs.checkpoint import notebook
 from tffs.checkpoint.formats.progress import Progress
 from tffs.checkpoint.formats.store import TensorInfo
 from tffs.checkpoint.objects.graph_editing import GraphEditor
-from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY, SLOT_MARK
+from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names, Patterns, as_list, matches_nothing
 from tffs.checkpoint.objects.nodes import Graph
 from tffs.checkpoint.objects.renaming import Rename
@@ -19,7 +19,6 @@ from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving, tied_weights
 from tffs.checkpoint.tools.copying.in_store import DeclinedError
-from tffs.checkpoint.tools.plain_values import is_plain
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
 from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
 from tffs.checkpoint.tools.tables import find_tables
@@ -322,11 +321,8 @@ def _casts(
     """Returns the new dtype of each tensor that gets one."""
     if cast is None:
         return {}
-    # A Python float is a setting, and in bfloat16 Adam's 0.999 would be 1.
-    floats = {k for k, info in infos.items() if info.dtype.is_floating and not is_plain(names, k)}
-    # So is an optimizer's scalar, such as PyTorch's step, where 1001 would be 1000.
-    scalars = {key for key in floats if not infos[key].shape and SLOT_MARK not in key}
-    settings = scalars and scalars & names.optimizer_keys
+    floats = {key for key, info in infos.items() if info.dtype.is_floating} - names.plain_keys
+    settings = names.settings(floats, lambda key: infos[key].shape)
     chosen: dict[str, DType] = {}
     for pattern, spec in (cast if isinstance(cast, Mapping) else {"": cast}).items():
         dtype = dtypes.as_dtype(spec)

@@ -4,18 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tffs.checkpoint.objects.names import Names, Patterns, as_list, compile_pattern
-from tffs.checkpoint.objects.python_types import ARRAY_TYPES
+from tffs.checkpoint.objects.names import Patterns, as_list, compile_pattern
 from tffs.checkpoint.reading.reader import CheckpointReader
 
 _FORMATS = {"torch", "dcp"}  # Their metadata is the state itself. Any other's is about the save.
-
-
-def is_plain(names: Names, key: str) -> bool:
-    """Whether a tensor was saved from a Python value, such as a learning rate, not an array."""
-    if names.graph is None or key not in names.owners:
-        return False
-    return names.graph.nodes[names.owners[key].node_id].python_type not in ARRAY_TYPES
 
 
 def differences(

@@ -158,6 +158,9 @@ def test_cast_leaves_an_optimizers_scalars_exact(scalar, slot, others):
         assert {out.get_tensor(name).dtype.name for name in (slot, "w", "scale")} == {"bfloat16"}
     checkpoint.edit("m", "asked", cast={scalar: "bfloat16"})
     assert float(checkpoint.load_variable("asked", scalar)) == 1000
+    loaded = checkpoint.load("m", [slot, scalar, "scale"], dtype="bfloat16")
+    assert [float(one.max()) for one in loaded.values()] == [1000, 1001, 1000]
+    assert float(checkpoint.load("m", scalar, dtype="bfloat16")[scalar]) == 1000
 
 
 def test_cast_leaves_pythons_floats_exact():
@@ -166,6 +169,22 @@ def test_cast_leaves_pythons_floats_exact():
     checkpoint.edit("m", "out", cast="float16")
     tree = checkpoint.load_tree("out")
     assert tree["model"]["w"].dtype == np.float16 and tree["options"] == options
+    checkpoint.save("loaded", checkpoint.load("m", dtype="float16"))
+    assert not checkpoint.diff("out", "loaded").differences
+
+
+@pytest.mark.parametrize("path", ["m", "m.pt"])
+def test_a_cast_on_loading_leaves_pytorchs_step_exact(path):
+    torch = pytest.importorskip("torch")
+    optimizer = torch.optim.Adam([weight := torch.nn.Parameter(torch.ones(2))])
+    weight.sum().backward()
+    optimizer.step()
+    optimizer.state[weight]["step"].fill_(1001)
+    state = {"weight": weight, "optimizer": optimizer.state_dict()}
+    torch.save(state, path) if path.endswith(".pt") else checkpoint.save(path, state)
+    loaded = checkpoint.load(path, dtype="bfloat16")
+    assert [float(value) for key, value in loaded.items() if "step" in key] == [1001]
+    assert {value.dtype.name for key, value in loaded.items() if "exp_avg" in key} == {"bfloat16"}
 
 
 @pytest.mark.parametrize(
