@@ -12,8 +12,7 @@ from tffs.checkpoint.formats.planner import Limits
 from tffs.checkpoint.formats.store import NO_CHECKSUM, Extent, Request, bytes_of
 from tffs.checkpoint.formats.table import damaged
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
-from tffs.runtime.memory import Scratch
+from tffs.runtime import buffers, parallel
 from tffs.vfs.open_files import OpenFiles
 
 _Segment = tuple[int, int, memoryview | None]
@@ -59,17 +58,19 @@ class Enclosure:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._is_verified:
                 return
-            capabilities, scratch = filesystem_for(self._extent.url).capabilities, Scratch()
-            batches = list(self._batches(filled, Limits.of(capabilities).buffered))
+            capabilities = filesystem_for(self._extent.url).capabilities
+            batch_size = Limits.of(capabilities).buffered
+            batches = list(self._batches(filled, batch_size))
             sums = [(0, 0)] * len(batches)
 
             def add(number: int) -> None:
                 running = total = 0
-                for offset, size, data in batches[number]:
-                    if data is None:
-                        file = self._open_files.get(self._extent.url)
-                        data = file.read_exactly(offset, scratch.take(size))
-                    running, total = self._algorithm.update(data, running), total + size
+                with buffers.lent(batch_size) as scratch:
+                    for offset, size, data in batches[number]:
+                        if data is None:
+                            file = self._open_files.get(self._extent.url)
+                            data = file.read_exactly(offset, scratch[:size])
+                        running, total = self._algorithm.update(data, running), total + size
                 sums[number] = running, total
 
             parallel.run([partial(add, n) for n in range(len(batches))], capabilities.concurrency)

@@ -27,7 +27,8 @@ from tffs.checkpoint.formats.verifier import Tally, Verifier
 from tffs.checkpoint.tensors.casts import cast_each, copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.registry import filesystem_for
-from tffs.runtime.memory import Arena, Scratch
+from tffs.runtime import buffers
+from tffs.runtime.memory import Arena
 
 _array_over: Callable[..., Array] = np.ndarray
 _MAPPED_STEP = 8 << 20
@@ -94,13 +95,13 @@ class Engine:
         threads = self._capabilities.concurrency if deferred is None else 1
         if also.are_tiny and not (large or self._capabilities.remote):
             threads = min(threads, _THREADS_FOR_TINY)
-        scratch, tallies = Scratch(), list[Tally]()
+        tallies: list[Tally] = []
         # A decoding cannot be split, so the largest start first and the threads finish together.
         encoded = [request for request in large if request.piece.location.decode]
         encoded.sort(key=lambda request: -request.piece.location.size)
         steps: list[Step] = [partial(self._decode, one, None, report) for one in encoded]
         if deferred is None:
-            self._survey([r.piece for r in large if self._needs_chunks(r)], scratch, threads)
+            self._survey([r.piece for r in large if self._needs_chunks(r)], threads)
         for request in large:
             piece, extent = request.piece, request.piece.location
             if extent.decode:
@@ -111,10 +112,10 @@ class Engine:
             else:
                 tallies.append(tally)
                 if self._needs_chunks(request):
-                    self._survey([piece], scratch, threads)
+                    self._survey([piece], threads)
                     chunks = self._chunks_of(extent)
             ranges = planner.plan_ranges(request, self.limits, chunks.size if chunks else 1)
-            steps += (partial(self._start_range, one, tally, chunks, scratch) for one in ranges)
+            steps += (partial(self._start_range, one, tally, chunks) for one in ranges)
         # Last, since a small read of a cold file keeps the kernel from caching a huge page there.
         steps += [*also.steps, *self._small_steps(small, report)]
         fetching.run(steps, self._capabilities, threads)
@@ -244,14 +245,12 @@ class Engine:
         self.verifier.confirm_unchanged(piece.location for piece in pieces if piece.name in arrays)
         return arrays
 
-    def _start_range(
-        self, planned: Range, tally: Tally, chunks: Chunks | None, scratch: Scratch
-    ) -> Fetch | None:
+    def _start_range(self, planned: Range, tally: Tally, chunks: Chunks | None) -> Fetch | None:
         start, size, into, window, view = planned
         piece, extent = tally.piece, tally.piece.location
-        file, data = self._file(extent.url), into or scratch.take(size)
+        file = self._file(extent.url)
 
-        def finish() -> None:
+        def finish(data: memoryview) -> None:
             if chunks:
                 self.verifier.check_chunks(tally, chunks, start, data)
             elif self.verifier.is_checked(extent):
@@ -261,9 +260,9 @@ class Engine:
             self.on_read(size)
 
         if into:
-            return Fetch(file, [(extent.offset + start, into)], finish)
-        file.read_exactly(extent.offset + start, data)  # Now, as the next step reuses the scratch.
-        finish()
+            return Fetch(file, [(extent.offset + start, into)], partial(finish, into))
+        with buffers.lent(size, self.limits.buffered) as scratch:
+            finish(file.read_exactly(extent.offset + start, scratch))
         return None
 
     def _small_steps(self, requests: list[Request], report: Report) -> list[Step]:
@@ -313,14 +312,15 @@ class Engine:
     def _chunks_of(self, extent: Extent) -> Chunks | None:
         return extent.chunks or self._surveyed.get(extent[:3])
 
-    def _survey(self, pieces: list[Piece], scratch: Scratch, threads: int) -> None:
+    def _survey(self, pieces: list[Piece], threads: int) -> None:
         """Verifies extents that have no chunk checksums, and remembers those of their chunks."""
 
         def read(tally: Tally, planned: Range, chunk_size: int) -> None:
             url, offset = tally.piece.location[:2]
-            data = self._file(url).read_exactly(offset + planned.start, scratch.take(planned.size))
-            for at in range(0, len(data), chunk_size):
-                self.verifier.add(tally, planned.start + at, data[at : at + chunk_size])
+            with buffers.lent(planned.size, self.limits.buffered) as data:
+                self._file(url).read_exactly(offset + planned.start, data)
+                for at in range(0, len(data), chunk_size):
+                    self.verifier.add(tally, planned.start + at, data[at : at + chunk_size])
 
         pending = {p.location[:3]: Tally(p) for p in pieces if not self._chunks_of(p.location)}
         steps: list[Step] = []

@@ -23,10 +23,10 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tensors.values import Chunked
 from tffs.checkpoint.tools import saved_models, saving
-from tffs.checkpoint.tools.streaming import Sources, Work, blocks, result_pool, stream
+from tffs.checkpoint.tools.streaming import Sources, Work, blocks, stream
 from tffs.checkpoint.tools.tables import find_tables, find_unequal, read_whole, row_order
 from tffs.checkpoint.writing import destinations
-from tffs.runtime.pool import ArrayPool
+from tffs.runtime import buffers
 
 _STEP = re.compile(r"(?<=[-_=.])[0-9]+")
 _SPARSE_INDICES = re.compile(r"(?:^|/)sparse_(?:compressed_|plain_)?indices$")
@@ -70,7 +70,7 @@ def average(
         _check_unaveraged_alike(keys, last, infos, shared)
         floats = {key for key, info in infos.items() if _is_averaged(info.dtype)}
         averaged = floats & shared
-        mean = partial(_mean, list(weighed.values()), result_pool())
+        mean = partial(_mean, list(weighed.values()))
         tables = _reordered_tables(keys, last, averaged, mean)
         of_averaged = {reader: {key: keys[reader][key] for key in averaged} for reader in others}
         read = partial(stream, keys | of_averaged, progress=progress, work=mean)
@@ -221,13 +221,11 @@ def _reordered_tables(
     return {one.name: Chunked(one.dtype, one.shape, mean_of(k, one)) for k, one in infos.items()}
 
 
-def _mean(
-    weights: list[float], pool: ArrayPool, info: TensorInfo, _start: int, *arrays: Array
-) -> Array:
+def _mean(weights: list[float], info: TensorInfo, _start: int, *arrays: Array) -> Array:
     if len(arrays) == 1:  # It is read from the last source alone.
         return arrays[0]
     wide: Any = _WIDER.get(info.dtype.name, np.float64)
-    result, total = pool.empty(arrays[0].shape, info.dtype.dtype), math.fsum(weights)
+    result, total = buffers.empty_array(arrays[0].shape, info.dtype.dtype), math.fsum(weights)
     with np.errstate(all="ignore"):
         for _, out, first, *others in blocks(result, *arrays):
             accumulated = first.astype(wide)

@@ -20,9 +20,10 @@ from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.checkpoint.tools import editing_in_store, replacing, saved_models, saving, tied_weights
 from tffs.checkpoint.tools.copying.in_store import DeclinedError
 from tffs.checkpoint.tools.replacing import Origin, Step, Transform
-from tffs.checkpoint.tools.streaming import Part, blocks, result_pool
+from tffs.checkpoint.tools.streaming import Part, blocks
 from tffs.checkpoint.tools.tables import find_tables
 from tffs.checkpoint.writing import destinations
+from tffs.runtime import buffers
 
 Renames = Mapping[str, str] | Iterable[tuple[str, str]]
 
@@ -143,12 +144,12 @@ def edit(
         new_names = Names(list(keys.values()), new_graph, target.prefix)
         by_new_key = {info.name: info for info in after.values()}
         saved_models.check_destination(target.prefix, reader, (new_names, by_new_key))
-        old_keys, path, pool = {new: key for key, new in keys.items()}, target.prefix, result_pool()
+        old_keys, path = {new: key for key, new in keys.items()}, target.prefix
 
         def converted(info: TensorInfo, _start: int, values: Array) -> Array:
             if info.name not in casts:
                 return values
-            result = pool.empty(values.shape, casts[info.name].dtype)
+            result = buffers.empty_array(values.shape, casts[info.name].dtype)
             with errors.at(reader.prefix, info.name):
                 for _, out, block in blocks(result, values):
                     copy_values(out, block)

@@ -19,9 +19,8 @@ from tffs.checkpoint.reading.reader import CheckpointReader
 from tffs.checkpoint.tensors import boxes
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
+from tffs.runtime import buffers, parallel
 from tffs.runtime.memory import STREAM_BUDGET
-from tffs.runtime.pool import ArrayPool
 
 Work = Callable[..., Any]
 """Takes a `TensorInfo`, the count of elements before the part, and an array from each source."""
@@ -102,11 +101,6 @@ def blocks(*arrays: Array) -> Iterator[tuple[Any, ...]]:
         yield start, *(array[start : start + BLOCK_LENGTH] for array in flat)
 
 
-def result_pool() -> ArrayPool:
-    """Returns a pool for the arrays that a `Work` makes."""
-    return ArrayPool(2 * _MAX_LOCAL_THREADS + 1)
-
-
 class _Schedule:
     """Cuts tensors into jobs that fit the memory budget. The readers plan each job's reads."""
 
@@ -122,7 +116,6 @@ class _Schedule:
         self._part_size = self.budget // self.window
         if not requests:
             self._part_size = min(self._part_size, _LOCAL_PART_SIZE)
-        self._buffers = ArrayPool(self.window * len(sources))
         self._one_at_a_time = threading.Lock()
 
     def jobs(self, infos: Sequence[TensorInfo]) -> Iterator[_Job]:
@@ -167,7 +160,7 @@ class _Schedule:
             arrays = []
             for sweep, dtype in sweeps:
                 if is_direct:
-                    arrays.append(sweep.read(box, self._buffers.empty(box.shape, dtype)))
+                    arrays.append(sweep.read(box, buffers.empty_array(box.shape, dtype)))
                 else:
                     with self._one_at_a_time:
                         arrays.append(sweep.read(box, np.empty(box.shape, dtype)))

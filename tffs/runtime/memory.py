@@ -1,4 +1,4 @@
-"""Memory budgets, and the buffers that are paid from them."""
+"""Memory budgets, and allocating and copying large blocks."""
 
 import contextlib
 import mmap
@@ -19,6 +19,8 @@ COPY_BUDGET = 64 << 20
 """What a copy fetches at once from remote storage."""
 UPLOAD_BUDGET = 160 << 20
 """The parts of one file that are being filled or sent."""
+BUFFER_BUDGET = UPLOAD_BUDGET + STREAM_BUDGET
+"""`buffers` keeps a buffer only while it fits in this, together with those in use."""
 
 _ARENA_SIZES = range(32 << 10, 32 << 20)  # The allocator packs smaller ones, and maps larger ones.
 _MIN_ARENA_SIZE = 16 << 20
@@ -26,20 +28,6 @@ _ALIGNMENT = 64
 _BRIEF_COPY_SIZE = 1 << 20
 _COPY_STEP = 512 << 10
 """Past the size of a core's cache, glibc may copy in a slower way, which reads the target first."""
-
-
-class Scratch(threading.local):
-    """One reusable buffer for each thread."""
-
-    _memory = memoryview(b"")
-
-    def take(self, size: int) -> memoryview:
-        """Returns uninitialised bytes, which are valid until this thread's next call."""
-        if len(self._memory) < size:
-            import numpy as np  # Unlike a bytearray, its memory is not cleared first.
-
-            self._memory = np.empty(size, np.uint8).data
-        return self._memory[:size]
 
 
 class Arena:

@@ -7,7 +7,7 @@ from typing import IO, Self
 
 from tffs import errors
 from tffs.ops import Bytes, FileStatistics, Upload
-from tffs.runtime import memory, parallel, spares, threads
+from tffs.runtime import buffers, memory, parallel, threads
 
 
 class PartWriter:
@@ -29,8 +29,7 @@ class PartWriter:
         self._number = 0  # Of the part being filled.
         self._offset = 0  # Of that part in the file.
         self._filled = 0
-        self._buffer = spares.take(upload.part_size(0), huge_pages=False)  # Most files are small.
-        self._free_buffers: list[memoryview] = []
+        self._buffer = buffers.take(upload.part_size(0), huge_pages=False)  # Most files are small.
         self._head_size = 0
         self._head_parts: list[memoryview] = []
         self._spool: IO[bytes] | None = None  # Later parts, if they cannot overtake the head.
@@ -95,7 +94,7 @@ class PartWriter:
             self._wait_until(0)
             self.version = self._upload.complete()
             self._open = False
-            spares.keep([*self._free_buffers, self._buffer])
+            buffers.give_back(self._buffer)
         except Exception as error:
             raise errors.translate(error, self.url)
         finally:
@@ -110,7 +109,6 @@ class PartWriter:
             return
         self._senders.close()
         self._offset, self._filled, self._buffer = self.tell(), 0, memoryview(b"")
-        self._free_buffers.clear()
         self._head_parts.clear()
         if self._spool:
             with contextlib.suppress(OSError):
@@ -138,14 +136,13 @@ class PartWriter:
         try:
             size = self._upload.part_size(self._number + 1)
             self._hand_over_part(size)
-        except Exception as error:
+            self._number += 1
+            self._offset += self._filled
+            self._filled = 0
+            self._buffer = buffers.take(size)
+        except BaseException as error:  # After Ctrl-C too, the buffer may be another file's by now.
             self.abort()
-            raise errors.translate(error, self.url)
-        self._number += 1
-        self._offset += self._filled
-        self._filled = 0
-        self._free_buffers = [free for free in self._free_buffers if len(free) == size]
-        self._buffer = self._free_buffers.pop() if self._free_buffers else spares.take(size)
+            raise errors.translate(error, self.url) if isinstance(error, Exception) else error
 
     def _hand_over_part(self, next_size: int) -> None:
         """Sends, holds or spools the full buffer."""
@@ -156,7 +153,7 @@ class PartWriter:
 
             self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
             self._spool.write(self._buffer)
-            self._free_buffers.append(self._buffer)
+            buffers.give_back(self._buffer)
         else:
             limit = max(1, min(self._concurrency, memory.UPLOAD_BUDGET // next_size - 1))
             self._wait_until(limit - 1)
@@ -169,15 +166,16 @@ class PartWriter:
         if self._spool:
             self._spool.seek(0)
             for number in range(len(self._head_parts), self._number):
-                part = memory.allocate(self._upload.part_size(number))
+                part = buffers.take(self._upload.part_size(number))
                 self._spool.readinto(part)  # type: ignore[attr-defined]
                 offset += len(self._send(number, offset, part))
+                buffers.give_back(part)
 
     def _send(self, number: int, offset: int, data: memoryview) -> memoryview:
         self._upload.write_part(number, offset, data, False)
         return data
 
     def _wait_until(self, in_flight: int) -> None:
-        """Takes back the buffers of all the parts that have ended, or raises the failure of one."""
+        """Gives back the buffers of all the parts that have ended, or raises the failure of one."""
         while len(self._senders) > in_flight or self._senders.has_finished_task():
-            self._free_buffers.append(self._senders.take_any())
+            buffers.give_back(self._senders.take_any())

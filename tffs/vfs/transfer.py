@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from tffs import errors, uri
 from tffs.ops import Access, FileStatistics
-from tffs.runtime import memory
+from tffs.runtime import buffers, memory
 from tffs.vfs import access, atomic
 from tffs.vfs.dispatch import Dispatcher, naming
 from tffs.vfs.files import RandomAccessFile
@@ -133,10 +133,10 @@ def copy_into(
     if fs.capabilities.remote:  # One part may be too small to keep enough requests in flight.
         in_flight = fs.capabilities.request_size * fs.capabilities.concurrency
         step = min(in_flight, max(memory.COPY_BUDGET, fs.capabilities.request_size))
-        window = memory.Scratch().take(min(step, file.size))
-        for offset in range(0, file.size, step):
-            upload.write(data := file.read_in_parallel(offset, window[: file.size - offset]))
-            on_bytes(len(data))
+        with buffers.lent(min(step, file.size)) as window:
+            for offset in range(0, file.size, step):
+                upload.write(data := file.read_in_parallel(offset, window[: file.size - offset]))
+                on_bytes(len(data))
     else:
         copy_bytes(file.read_in_parallel, file.size, upload, on_bytes)
     if may_exceed_size(fs):

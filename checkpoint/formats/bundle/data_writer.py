@@ -21,7 +21,7 @@ from tffs.checkpoint.formats.summing import SummedExtent
 from tffs.checkpoint.formats.wire import JOIN_COUNT, bounds_of
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
-from tffs.runtime import parallel, spares
+from tffs.runtime import buffers, parallel
 from tffs.vfs.parts import PartWriter
 
 _BATCH_SIZE = 256 << 10
@@ -30,7 +30,7 @@ _TILE_SIZE = 32 << 10
 _UNKNOWN_SIZE_GUESS = 32 << 20
 _STRINGS_IN_MEMORY = 64 << 20
 _ENTRIES_SORTED_MEANWHILE = 1000
-_ENTRIES_OF_A_LARGE_INDEX = 100_000
+_MEMORY_PER_ENTRY = 450  # At the peak of building the index.
 
 
 def stored_size(dtype: DType, array: Array) -> int:
@@ -195,8 +195,7 @@ class DataFiles:
         file = self._place(0)
         is_worth_a_thread = len(self.entries.keys) > _ENTRIES_SORTED_MEANWHILE
         parallel.run([file.commit, self.entries.sort] if is_worth_a_thread else [file.commit], 2)
-        if len(self.entries.keys) > _ENTRIES_OF_A_LARGE_INDEX:
-            spares.drop()  # Building the index is the peak of such a save's memory.
+        buffers.make_room(len(self.entries.keys) * _MEMORY_PER_ENTRY)
 
     def abort(self) -> None:
         if self._file is not None:

@@ -17,6 +17,7 @@ from tests.support.oracle import assert_all_same, assert_same, random_array
 from tests.support.strategies import seeded, shapes, slicings
 from tffs import checkpoint, errors
 from tffs.checkpoint.tensors import dtypes
+from tffs.runtime import buffers
 
 MATRIX = np.arange(2000 * 1001, dtype=np.float32).reshape(2000, 1001)
 
@@ -98,15 +99,17 @@ def test_partial_reads_are_verified(matrix):
     assert_same(checkpoint.load_checkpoint(matrix, verify=False).get_slice("w")[5:9], MATRIX[5:9])
 
 
-def test_partial_reads_have_bounded_memory(tf, tmp_path, configure):
+def test_partial_reads_have_bounded_memory(tf, tmp_path, configure, monkeypatch):
     configure("file", concurrency=8)  # Each thread has a buffer, and a busy machine starts more.
     prefix = oracle.tf_save(tf, tmp_path / "m", {"w": np.tile(MATRIX, (12, 1))})
+    buffers._kept.clear()
+    monkeypatch.setattr(buffers, "_sizes", {})  # tracemalloc does not see these.
     tracemalloc.start()
     column = checkpoint.load_checkpoint(prefix).get_slice("w")[:, 5]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert_same(column, np.tile(MATRIX[:, 5], 12))
-    assert peak < 24 << 20
+    assert peak + buffers._total() < 24 << 20
 
 
 def test_iter_chunks(matrix):

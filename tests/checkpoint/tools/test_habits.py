@@ -16,6 +16,7 @@ import pytest
 from tests.support.tools import COMMAND, contents, error, noise, process, report, run
 from tffs import checkpoint
 from tffs.cli.group import COMMANDS
+from tffs.runtime import buffers
 
 SLOW = """
 import sys, time
@@ -153,7 +154,8 @@ def test_shell_completion(saved):
         "convert m out.npz",
     ],
 )
-def test_no_tensor_is_in_memory_whole(arguments):
+def test_no_tensor_is_in_memory_whole(arguments, monkeypatch):
+    monkeypatch.setattr(buffers, "empty_array", np.empty)  # Which tracemalloc can see.
     checkpoint.save("m", {"w": noise(1000, 1000)})
     run(*arguments.replace("out", "warm").split())
     tracemalloc.start()

@@ -19,7 +19,7 @@ from tests.support.servers.proxy import FAULTS, Proxy, Reply, error_reply, once
 from tffs import checkpoint, errors, registry
 from tffs.plugins._buckets.uploads import ObjectUpload, PartSizes
 from tffs.registry import filesystem_for
-from tffs.runtime import spares
+from tffs.runtime import buffers
 from tffs.runtime.memory import UPLOAD_BUDGET
 from tffs.testing.base import noise
 
@@ -163,7 +163,7 @@ def test_a_finished_upload_keeps_no_buffer(s3_url, monkeypatch):
         send(upload, number, offset, data, last)
 
     monkeypatch.setattr(ObjectUpload, "write_part", note_and_send)
-    monkeypatch.setattr(spares, "keep", lambda buffers: None)
+    monkeypatch.setattr(buffers, "give_back", lambda buffer: None)
     with filesystem_for(s3_url).new_upload(f"{s3_url}/a") as upload:
         upload.write(bytes(17 << 20))
     assert [mapping() for mapping in mappings] == [None] * 3

@@ -9,7 +9,7 @@ from functools import partial
 
 from tffs import errors
 from tffs.ops import Capabilities
-from tffs.runtime import memory, parallel
+from tffs.runtime import buffers, memory, parallel
 from tffs.vfs.cache import Fetch
 from tffs.vfs.disk_cache import layout, locks
 from tffs.vfs.disk_cache.folder import CacheFolder
@@ -80,12 +80,12 @@ class Entry:
         limit = memory.READ_BUDGET // self._capabilities.concurrency
         step = max(1, min(self._capabilities.request_size, limit) // BLOCK_SIZE)
         parts = [run[at : at + step] for run in runs_of(needed) for at in range(0, len(run), step)]
-        scratch = memory.Scratch()
 
         def fill(part: range) -> None:
             if self._can_store:
                 span = self._layout.span_of(part)
-                self.read_into(fetch, span.start, scratch.take(len(span)))
+                with buffers.lent(len(span), step * BLOCK_SIZE) as scratch:
+                    self.read_into(fetch, span.start, scratch)
 
         def unsound(descriptor: int, region: memoryview, parts: list[range]) -> list[range]:
             found = []
