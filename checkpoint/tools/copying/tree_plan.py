@@ -10,7 +10,7 @@ from tffs.checkpoint.formats import listing, paths, probing, registry
 from tffs.checkpoint.formats.arrival import Stage, role_of
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.training import folder as folders
-from tffs.checkpoint.training.catalog import name_of, step_of
+from tffs.checkpoint.training.catalog import name_of
 from tffs.ops import FileStatistics
 from tffs.registry import filesystem_for
 from tffs.runtime import parallel
@@ -64,7 +64,10 @@ class Plan:
                 cause = f"both {uri.redact(targets[target])} and {uri.redact(source)} would go here"
                 raise errors.InvalidArgumentError(cause, target)
             if not found.is_directory:
-                self._add_file(source, paths.absolute(target), found)
+                self._add_file(source, target := paths.absolute(target), found)
+                (run, name), (copy, new_name) = uri.split(paths.absolute(source)), uri.split(target)
+                if name == new_name == STATE_FILE_NAME:  # As from a shell's `run/*`.
+                    self._read_state(run, copy)
             elif _is_within(target, source):
                 raise errors.InvalidArgumentError("a folder cannot be copied into itself", target)
             else:
@@ -132,9 +135,9 @@ class Plan:
         state = folder.state
         if not state.times:  # Something else has that name.
             return None, set()
+        _check_same_resume(folder, target)
         if not self.is_run:
             return bytes(fs.read_file(url)), state.set_aside
-        _check_same_resume(folder, target)
         # Absolute paths would lead back to the original. Encoding also records a rollback by
         # TensorFlow, which the copy's new file times would hide.
         here = uri.join(paths.absolute(source), "")
@@ -144,19 +147,22 @@ class Plan:
             raise errors.FailedPreconditionError(f"{cause}; copy that with `tffs cp`", url)
         state.saving.clear()
         state.deleting.clear()
+        state.called_off.clear()
         return state.encode(), state.set_aside
 
 
 def _check_same_resume(run: folders.Folder, target: str) -> None:
     """Refuses a destination whose own later steps would be resumed in place of the copy's."""
-    series, step = listing.split_name(run.state.latest or "")
-    if series is None or step is None:
-        return
-    known = {*map(name_of, run.series(series)), *run.state.set_aside}
-    for found in listing.find_checkpoints(target, named=lambda n: n.startswith(f"{series}-")):
-        name = name_of(found)
-        is_later = listing.split_name(name)[0] == series and step_of(name) > step
-        if is_later and name not in known:
+    latest = dict(map(listing.split_name, run.state.times))  # By series, the last that is listed.
+    ours = {name_of(one) for series in latest if series is not None for one in run.series(series)}
+
+    def is_later(name: str) -> bool:
+        series, step = listing.split_name(name)
+        return step is not None and series in latest and step > (latest[series] or 0)
+
+    for found in listing.find_checkpoints(target, named=is_later):
+        if (name := name_of(found)) not in ours | run.state.set_aside:
+            step = latest[listing.split_name(name)[0]]
             raise errors.FailedPreconditionError(
                 f"it is later than the run's latest, step {step}, and would be resumed instead; "
                 "delete it with `tffs rm`, or copy to a new folder",

@@ -253,11 +253,21 @@ def test_a_step_that_is_pruned_during_the_copy_is_left_out(before_each_file):
         checkpoint.copy_run("run", "other")
 
 
-def test_a_destination_that_would_resume_another_step_is_refused():
-    save_steps(checkpoint.CheckpointManager("run"), [1])
-    save_steps(checkpoint.CheckpointManager("copy"), [5])
-    assert "would be resumed instead" in error("cp", "--run", "run", "copy", "--force")
-    assert steps_in("copy") == ([5], [])
+@pytest.mark.parametrize("has_second_series", [False, True])
+def test_a_destination_that_would_resume_another_step_is_refused(has_second_series):
+    save_steps(checkpoint.CheckpointManager("outer/run"), [1])
+    if has_second_series:
+        save_steps(checkpoint.CheckpointManager("outer/run", checkpoint_name="best"), [9])
+    save_steps(checkpoint.CheckpointManager("copy/run"), [5])
+    before = sorted(os.listdir("copy/run"))
+    for command in (
+        ["cp", "--run", "outer/run", "copy/run"],
+        ["fs", "cp", "-r", "outer/run", "copy/run"],
+        ["fs", "cp", "-r", "outer", "copy"],
+        ["fs", "cp", *map(str, Path("outer/run").iterdir()), "copy/run"],
+    ):
+        assert "would be resumed instead" in error(*command, "--force")
+    assert sorted(os.listdir("copy/run")) == before and steps_in("copy/run") == ([5], [])
 
 
 def test_tensorflow_resumes_the_copy_of_a_run_that_it_took_back(tf):
