@@ -10,23 +10,22 @@ from collections.abc import Mapping
 from tffs import errors, uri
 from tffs.checkpoint.formats import listing, paths
 from tffs.checkpoint.formats.listing import Source, split_name
-from tffs.checkpoint.formats.table import FOOTER_SIZE
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training import state_file
 from tffs.checkpoint.training.catalog import SavedCheckpoint, name_of, step_of
 from tffs.checkpoint.training.folder import Folder
 from tffs.checkpoint.training.state_file import FolderState
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
-from tffs.vfs import atomic
 
-_DELETION_SECONDS = 2
-"""How long a rollback waits for a deletion of its step, in case the store ignores its condition."""
 _log = logging.getLogger("tffs")
 
 
-def roll_back(directory: str, series: str, step: int) -> None:
-    """Makes `step` the latest, even if it was set aside itself, and sets later steps aside."""
+def roll_back(directory: str, series: str, step: int, *, must_last: bool = True) -> None:
+    """Makes `step` the latest, even if it was set aside itself, and sets later steps aside.
+
+    Without a lock, a deletion that was sent can arrive at any time, and some stores ignore its
+    condition. So its step is refused if it `must_last`, as it need not when a later save follows.
+    """
     newly_aside: list[int] = []
 
     def change(folder: Folder) -> None:
@@ -37,6 +36,13 @@ def roll_back(directory: str, series: str, step: int) -> None:
         if target.fault:
             cause = f"step {step} is damaged ({target.fault}); roll back to another"
             raise errors.DataLossError(cause, directory)
+        is_doomed = target.name in state.deleting | state.called_off
+        if must_last and is_doomed and not state_file.is_locked(directory):
+            raise errors.FailedPreconditionError(
+                f"a process has begun to delete step {step}, and may yet finish; roll back to "
+                f"another, or call restore({step}) and save the next step, which goes back too",
+                directory,
+            )
         later = [prefix for prefix in folder.resumable(series) if step_of(prefix) > step]
         newly_aside[:] = map(step_of, later)
         state.set_aside.update(uri.split(prefix)[1] for prefix in later)
@@ -48,9 +54,6 @@ def roll_back(directory: str, series: str, step: int) -> None:
         if state.stamp is None:  # In a new state file, whatever is unlisted would be preserved.
             relist(state, series, {s.name: s.time for s in members if (s.step or 0) <= step})
         call_off_deletions(folder)
-        if target.name in state.called_off and not state_file.is_locked(directory):
-            _outdate_deletions(target)
-        state.called_off.discard(target.name)
         make_latest(state, target)
         # If TensorFlow rewrites the file and drops the notes, these then count as preserved.
         state.preserve_until(max((s.time for s in members if s.name in state.set_aside), default=0))
@@ -58,10 +61,6 @@ def roll_back(directory: str, series: str, step: int) -> None:
     folder = folders.look(directory)
     if not folder.children:
         raise no_such_step(folder, series, step)
-    is_doomed = (series, step) in map(split_name, folder.state.deleting | folder.state.called_off)
-    if is_doomed and not state_file.is_locked(directory):
-        folders.update(directory, call_off_deletions)
-        parallel.pause(_DELETION_SECONDS)
     folders.update(directory, change)
     if newly_aside:
         place = uri.redact(directory)
@@ -136,9 +135,7 @@ def _unlisted_latest(folder: Folder, series: str) -> list[Source]:
     return [source for source in folder.line(series)[-1:] if name_of(source) != state.latest]
 
 
-def add_to_state(
-    prefix: str, saved_at: float | None = None, seen: FolderState | None = None
-) -> None:
+def add_to_state(prefix: str, seen: FolderState | None = None) -> None:
     """Makes a checkpoint the latest in its folder's state file, which is created if need be.
 
     A step below its series' latest changes nothing, since only a rollback may take a run back.
@@ -150,7 +147,7 @@ def add_to_state(
     def change(folder: Folder) -> None:
         line = [] if series is None else folder.line(series)
         if all(step_of(source.prefix) <= (step or 0) for source in line):
-            record_save(folder.state, name, saved_at or time.time())
+            record_save(folder.state, name, time.time())
 
     folders.update(directory, change, seen=Folder(directory, seen) if seen else None)
 
@@ -175,18 +172,6 @@ def call_off_deletions(folder: Folder) -> None:
     """Stops a concurrent prune, whose verdicts rest on the history as it was."""
     half_deleted = folder.files.data.keys() - folder.files.indexes
     folder.state.call_off(folder.state.deleting - half_deleted)
-
-
-def _outdate_deletions(saved: SavedCheckpoint) -> None:
-    """Gives an index a new version, so that a store refuses any deletion that is on its way.
-
-    S3's version is a hash of the content. So a zero goes before the footer, where no reader looks.
-    """
-    url, fs = saved.prefix + paths.INDEX_SUFFIX, filesystem_for(saved.prefix)
-    if fs.supports("delete_if_version") and not saved.source.v1_files:
-        index = fs.read_file(url)
-        padded = b"\0".join([index[:-FOOTER_SIZE], index[-FOOTER_SIZE:]])
-        atomic.write_if_unchanged(fs, url, padded, saved.stamp)
 
 
 def relist(state: FolderState, series: str, times: Mapping[str, float | None]) -> None:

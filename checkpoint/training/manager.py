@@ -318,7 +318,7 @@ class CheckpointManager:
         seen = folders.look(self.directory) if self._is_incremental else None
         goes_back = history.needs_rollback(self.directory, self._series, step, restored, seen)
         if restored is not None and (goes_back or self._has_fallen_back):
-            history.roll_back(self.directory, self._series, restored)
+            history.roll_back(self.directory, self._series, restored, must_last=step == restored)
             seen = seen and folders.look(self.directory)
         self._restored_step, self._last_step = None, step
         if is_sharded or self._max_shard_size or self._is_incremental:

@@ -3,9 +3,7 @@
 import logging
 import os
 import shutil
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -14,11 +12,11 @@ import pytest
 from tests.faults.scenarios import read_version, tensors
 from tests.support.runs import BEST, contents, resumed, save_steps, steps_in
 from tests.support.servers.proxy import error_reply
-from tests.support.tools import assert_identical, report, run, tf_load
-from tffs import checkpoint, errors, gfile
+from tests.support.tools import report, run
+from tffs import checkpoint, errors
 from tffs.checkpoint import CheckpointManager, Retention
 from tffs.checkpoint.reading import loading
-from tffs.checkpoint.training import catalog, deleting, history
+from tffs.checkpoint.training import catalog, deleting, state_file
 from tffs.checkpoint.training.retention import Rule
 from tffs.vfs import removal
 
@@ -84,6 +82,10 @@ def test_a_verdict_lapses_when_what_it_rests_on_changes(root, monkeypatch, momen
     if meanwhile == "rm" and moment[1] == "verify":
         with pytest.raises(errors.NotFoundError):
             checkpoint.prune(root, Retention(max_to_keep=1))
+    elif (meanwhile, moment[1]) == ("rollback", "carry_out") and not state_file.is_locked(root):
+        with pytest.raises(errors.FailedPreconditionError, match="begun to delete"):
+            checkpoint.prune(root, Retention(max_to_keep=1))
+        assert resumed(root) == 2
     else:
         assert checkpoint.prune(root, Retention(max_to_keep=1))[0].reasons
     assert read_version(f"{root}/ckpt-1") == (7 if meanwhile == "save" else 1)
@@ -92,58 +94,35 @@ def test_a_verdict_lapses_when_what_it_rests_on_changes(root, monkeypatch, momen
 def test_a_rollback_stops_a_prune_that_is_under_way_on_a_store(s3_url, monkeypatch):
     manager = save_steps(CheckpointManager(s3_url), [1, 2, 3, 4])
     before_first_call(monkeypatch, deleting, "_delete_files", lambda: manager.rollback(3))
-    monkeypatch.setattr(history, "_DELETION_SECONDS", 0)
-    checkpoint.prune(s3_url, Retention(max_to_keep=1))
+    checkpoint.prune(s3_url, Retention(max_to_keep=2))
     assert (resumed(s3_url), steps_in(s3_url)) == (3, ([2, 3], [4]))
 
 
-def test_a_rollback_to_a_step_whose_deletion_is_on_its_way_changes_nothing(s3_url, monkeypatch):
-    def held(*arguments, delete=deleting._delete_files):
-        is_sent.set()
-        assert arrives.wait(30)
-        delete(*arguments)
-
-    manager = save_steps(CheckpointManager(s3_url), [1, 2])
-    is_sent, arrives = threading.Event(), threading.Event()
-    monkeypatch.setattr(deleting, "_delete_files", held)
-    with ThreadPoolExecutor() as pool:
-        pruning = pool.submit(checkpoint.prune, s3_url, Retention(max_to_keep=1))
-        clock = mock.Mock(pause=lambda seconds: (arrives.set(), pruning.result()))
-        monkeypatch.setattr(history, "parallel", clock)
-        assert is_sent.wait(30)
-        with pytest.raises(errors.NotFoundError, match="no checkpoint of step 1"):
-            manager.rollback(1)
-    assert (resumed(s3_url), steps_in(s3_url)) == (2, ([2], []))
-
-
-@pytest.mark.parametrize("steps", [[1], [2, 1]])
-def test_a_deletion_that_arrives_after_the_rollback_is_refused(store, monkeypatch, steps):
-    def roll_back():
-        with mock.patch.object(history, "_DELETION_SECONDS", 0):
-            while pending:
-                manager.rollback(pending.pop(0))
-
+@pytest.mark.parametrize("is_called_off", [False, True])
+def test_a_rollback_to_a_step_whose_deletion_is_in_transit_is_refused(store, is_called_off):
     def hold(request):
         if request.method == "DELETE" and "ckpt-1.index" in request.path:
-            roll_back()
+            if is_called_off:
+                manager.rollback(2)
+            try:
+                manager.rollback(1)
+            except errors.FailedPreconditionError as error:
+                refusals.append(error.cause)
 
-    manager, pending = save_steps(CheckpointManager(store.url), [1, 2, 3]), list(steps)
+    manager, refusals = save_steps(CheckpointManager(store.url), [1, 2, 3]), []
     store.proxy.fault_for = hold
-    if store.scheme == "s3":  # MinIO ignores the condition, so only tffs's own look can refuse.
-        before_first_call(monkeypatch, deleting, "_delete_files", roll_back)
-    assert checkpoint.prune(store.url, Retention(max_to_keep=1))[0].rules == {Rule.CHANGED}
-    assert resumed(store.url) == 1 and not checkpoint.verify(store.url)
+    checkpoint.prune(store.url, Retention(max_to_keep=2))
+    assert steps_in(store.url) == (([2], [3]) if is_called_off else ([2, 3], []))
+    assert "begun to delete step 1" in refusals[0]
 
 
-def test_tensorflow_reads_an_index_whose_deletion_was_outdated(tf, s3_url, monkeypatch, tmp_path):
-    manager = save_steps(CheckpointManager(s3_url), [1, 2])
-    before = gfile.stat(f"{s3_url}/ckpt-1.index").length
-    before_first_call(monkeypatch, deleting, "_delete_files", lambda: manager.rollback(1))
-    monkeypatch.setattr(history, "_DELETION_SECONDS", 0)
-    checkpoint.prune(s3_url, Retention(max_to_keep=1))
-    checkpoint.copy_tree([s3_url], tmp_path / "copy")
-    assert (tmp_path / "copy/ckpt-1.index").stat().st_size == before + 1
-    assert_identical(tf_load(tf, tmp_path / "copy/ckpt-1"), checkpoint.load(s3_url))
+def test_a_run_goes_on_from_a_step_whose_deletion_was_killed(root):
+    manager = save_steps(CheckpointManager(root), [1, 5])
+    with mock.patch.object(deleting, "carry_out", return_value={}):
+        checkpoint.prune(root, Retention(max_to_keep=1))
+    manager.restore(1)
+    save_steps(manager, [2])
+    assert (resumed(root), steps_in(root)) == (2, ([1, 2], [5]))
 
 
 def test_rm_spares_a_checkpoint_that_is_saved_again_meanwhile(root, monkeypatch):
