@@ -27,6 +27,7 @@ from click.testing import CliRunner
 from tests.faults.injection import MODES, Countdown, Watched
 from tests.support.servers import s3
 from tffs import checkpoint, errors, gfile
+from tffs.checkpoint.training import state_file
 from tffs.cli import cli
 
 HOUR = 3600
@@ -168,7 +169,8 @@ class Machine:
         call, stages = draw.choice(calls), [self.folder]
         self.log.append(step)
         if step < max(line, default=0):
-            if self.restored is None or step < self.restored or self.restored not in self.folder:
+            is_barred = step == self.restored and self.is_doomed(step)
+            if is_barred or self.restored not in self.folder or step < self.restored:
                 self.counts["refusal"] += 1
                 with _raises(errors.FailedPreconditionError, errors.NotFoundError):
                     call()
@@ -194,6 +196,11 @@ class Machine:
         self.may_lag = checkpoint.get_checkpoint_state(self.directory) is None
         self.check([self.folder], set(self.folder))
 
+    def is_doomed(self, step):
+        """Whether a deletion was begun that a store may still carry out."""
+        state = state_file.read_folder_state(self.directory, strict=False)
+        return "://" in self.directory and f"ckpt-{step}" in state.deleting | state.called_off
+
     def is_in_doubt(self):
         """Without a state file, a clock that went back looks just like a rollback."""
         times = [self.folder[step].time for step in line_of(self.folder)]
@@ -209,6 +216,10 @@ class Machine:
     def rollback(self):
         step = self.draw.choice(sorted(self.folder))
         self.log.append(step)
+        if self.is_doomed(step):
+            with _raises(errors.FailedPreconditionError):
+                self.manager.rollback(step)
+            return self.check([self.folder], set(self.folder))
         has_returned = self.attempt(lambda: self.manager.rollback(step), 40)
         self.restored, self.may_lag = None, self.may_lag and not has_returned
         self.check([self.folder, rolled_back(self.folder, step)], set(self.folder), has_returned)
