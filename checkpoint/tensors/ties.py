@@ -8,8 +8,8 @@ from typing import Any
 from tffs.checkpoint.tensors import frameworks
 from tffs.checkpoint.tensors.values import Chunked, stated_numbers
 
-_MIN_TIED_SIZE = 64 << 10  # Unless the tie matters to the model, smaller repeats cost little.
-_MAX_TIES = 64  # Readers refuse a file whose bytes are used over 100 times.
+MIN_TIED_SIZE = 64 << 10  # Unless the tie matters to the model, smaller repeats cost little.
+MAX_TIES = 64  # Readers refuse a file whose bytes are used over 100 times.
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ def prepare(tensors: Mapping[str, Any]) -> dict[str, Any]:
         if adapter is None or (dtype := stated_numbers(value)) is None:
             continue
         shape = tuple(map(int, value.shape))
-        if math.prod(shape) * dtype.size >= (1 if adapter.ties_weights else _MIN_TIED_SIZE):
-            first, ties = firsts.get(identity := adapter.identity(value), (name, _MAX_TIES))
-            if ties < _MAX_TIES:
+        if math.prod(shape) * dtype.size >= (1 if adapter.ties_weights else MIN_TIED_SIZE):
+            first, ties = firsts.get(identity := adapter.identity(value), (name, MAX_TIES))
+            if ties < MAX_TIES:
                 firsts[identity], prepared[name] = (first, ties + 1), Tie(first)
                 continue
             firsts[identity] = name, 0

@@ -1,6 +1,7 @@
 """Converting a checkpoint to another format."""
 
 from functools import partial
+from typing import Any
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import registry
@@ -10,7 +11,7 @@ from tffs.checkpoint.objects.graph_editing import GraphEditor
 from tffs.checkpoint.objects.keys import OBJECT_GRAPH_KEY
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
-from tffs.checkpoint.tools import saved_models, saving
+from tffs.checkpoint.tools import saved_models, saving, tied_weights
 from tffs.checkpoint.tools.streaming import stream
 from tffs.checkpoint.tools.tables import read_whole
 from tffs.checkpoint.writing import destinations
@@ -41,7 +42,8 @@ def convert(
         kept = {info.name: info for info in infos}
         layout = (Names(list(kept), reader.names().graph, target.prefix), kept) if notes else None
         saved_models.check_destination(target.prefix, reader, layout)
-        at_hand = {}
+        keys = {key: key for key in kept}
+        at_hand: dict[str, Any] = {**tied_weights.ties_to_keep(reader, target, keys)}
         if notes and (names := reader.names(strict=True)).graph:
             at_hand[OBJECT_GRAPH_KEY] = GraphEditor(names, kept).serialized()
         notes += saving.notes_on_graphs(reader, target.prefix)

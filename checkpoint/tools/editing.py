@@ -1,7 +1,7 @@
 """Selecting, dropping, replacing, renaming, casting and re-sharding tensors."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tffs import errors, uri
@@ -135,11 +135,11 @@ def edit(
                 tied_weights.check_transformed_alike(reader, names, fitting, kept - results.keys())
                 origins |= results
             replaced = {key for key, origin in origins.items() if origin.steps}
-            notes += tied_weights.notes_on_copies(reader, names, replaced, kept)
+            tied_weights.check_copies_follow(reader, names, origins)
             replacing.check_slots_fit(names, before, origins)
             casts = _casts(reader, names, {key: origins[key].info for key in keys}, cast)
         after = {key: _edited(origins[key].info, new, casts.get(key)) for key, new in keys.items()}
-        at_hand = {} if graph is None else {OBJECT_GRAPH_KEY: graph}
+        at_hand: dict[str, Any] = {} if graph is None else {OBJECT_GRAPH_KEY: graph}
         new_graph = Graph(graph) if graph else None if drops_graph else names.graph
         new_names = Names(list(keys.values()), new_graph, target.prefix)
         by_new_key = {info.name: info for info in after.values()}
@@ -161,16 +161,20 @@ def edit(
         if casts and isinstance(target, destinations.PrefixDestination):
             notes.append("TensorFlow restores a tensor only into a variable of the same dtype")
 
+        def fate(key: str) -> Hashable:
+            return origins[key] if origins[key].steps else None, casts.get(key)
+
         def write(stretches: editing_in_store.Stretches | None) -> str:
             moved = [after[key] for key in keys if not stretches or key not in stretches.taken]
             report = stretches.report_rest if stretches else progress
+            ties = {} if stretches else tied_weights.ties_to_keep(reader, target, keys, fate)
 
             def read(infos: list[TensorInfo]) -> contextlib.AbstractContextManager[Iterator[Part]]:
                 in_order = {key: origins[key] for key in (old_keys[info.name] for info in infos)}
                 return replacing.stream_from(in_order, report, converted)
 
             return saving.write_checkpoint(
-                target, readers, moved, read, at_hand, max_shard_size, attachment=stretches
+                target, readers, moved, read, at_hand | ties, max_shard_size, attachment=stretches
             )
 
         if not dry_run:

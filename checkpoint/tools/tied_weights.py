@@ -1,29 +1,58 @@
-"""Keeping the names of a tied weight in step during an edit.
+"""Keeping the names of a tied weight in step, and its tie on record, during an edit.
 
 PyTorch loads those names one over another, so one that is left stale would undo a change.
 """
 
-from collections.abc import Callable, Collection, Hashable
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import cache, partial
+
+import numpy as np
 
 from tffs import errors
 from tffs.checkpoint.formats.store import NO_CHECKSUM, Extent, TensorInfo
 from tffs.checkpoint.objects.names import Names
 from tffs.checkpoint.reading.reader import CheckpointReader
+from tffs.checkpoint.tensors.ties import MAX_TIES, MIN_TIED_SIZE, Tie
+from tffs.checkpoint.tools.replacing import Origin
+from tffs.checkpoint.writing.destinations import Destination, PrefixDestination
 from tffs.registry import filesystem_for
 
-_MAY_HIDE_TIES = {"V2", "safetensors", "npz", "dcp"}  # Formats that can hold such a weight twice.
+# Formats that can hold such a weight twice. `torch.save` does after `.cpu()` on each tensor.
+_MAY_HIDE_TIES = {"V2", "safetensors", "npz", "dcp", "torch"}
 _SAMPLE_SIZE = 256
 
 
 def twins(source: CheckpointReader, keys: Collection[str], kept: Collection[str]) -> dict[str, str]:
     """Maps each other kept key whose stored bytes are those of one of `keys` to that one."""
+    found = _alike(source, keys, kept, lambda infos: [_places(source, info) for info in infos])
+    return {twin: key for key, alike in found for twin in alike}
 
-    def places(info: TensorInfo) -> Hashable:
-        found = [(one.box, one.location) for one in source.store.pieces(info.name)]
-        extents = [(box, e) for box, e in found if isinstance(e, Extent) and not e.decode]
-        return tuple((box, e.url, e.offset, e.size, e.view) for box, e in extents)
 
-    return _alike(source, keys, kept, lambda infos: list(map(places, infos)))
+def _places(source: CheckpointReader, info: TensorInfo) -> Hashable:
+    found = [(one.box, one.location) for one in source.store.pieces(info.name)]
+    extents = [(box, e) for box, e in found if isinstance(e, Extent) and not e.decode]
+    places = tuple((box, e.url, e.offset, e.size, e.view) for box, e in extents)
+    return places if len(places) == len(found) else None
+
+
+def ties_to_keep(
+    source: CheckpointReader,
+    target: Destination,
+    keys: Mapping[str, str],
+    fate: Callable[[str], Hashable] = lambda key: None,
+) -> dict[str, Tie]:
+    """Returns, by new key, the large tensors that share stored bytes and a `fate` with another.
+
+    `keys` maps the source's keys to the new ones. Only a bundle can store a tie.
+    """
+    groups = defaultdict(list)
+    for info in source.infos() if isinstance(target, PrefixDestination) else ():
+        is_large = info.size * info.dtype.size >= MIN_TIED_SIZE
+        if is_large and info.name in keys and (places := _places(source, info)):
+            groups[info.dtype, info.shape, places, fate(info.name)].append(keys[info.name])
+    return {key: Tie(first) for first, *others in groups.values() for key in others[:MAX_TIES]}
 
 
 def check_transformed_alike(
@@ -38,35 +67,57 @@ def check_transformed_alike(
         )
 
 
-def notes_on_copies(
-    source: CheckpointReader, names: Names, changed: Collection[str], kept: Collection[str]
-) -> list[str]:
-    """Names a matrix that stays and equalled a changed one. Only the model knows if it is tied."""
+def check_copies_follow(
+    source: CheckpointReader, names: Names, origins: Mapping[str, Origin]
+) -> None:
+    """Refuses to change a weight while an equal one stays, if the file could be hiding their tie.
+
+    A new shape cannot be loaded into a tied model unnoticed, so it is not refused.
+    """
 
     def content(info: TensorInfo) -> Hashable:
-        if len(info.shape) < 2:  # Biases and scales often start out equal.
-            return None
+        """Is cheap, and differs for most tensors that differ."""
         locations = [piece.location for piece in source.store.pieces(info.name)]
         # A checksum with an `initial` covers a header too.
         sums = [e.checksum for e in locations if isinstance(e, Extent) and not e.initial]
         if len(sums) == len(locations) and NO_CHECKSUM not in sums:
             return tuple(sums)
-        end = (*[-1] * (len(info.shape) - 1), slice(-_SAMPLE_SIZE, None))
+        end = (*[-1] * (len(info.shape) - 1), slice(-_SAMPLE_SIZE, None)) if info.shape else ...
         return bytes(source.get_slice(info.name)[end].tobytes())
 
-    if not changed or source.format not in _MAY_HIDE_TIES:
-        return []
-    weights = set(kept) - names.optimizer_keys - names.moving_average_keys
-    fs = filesystem_for(source.prefix)
-    copies = _alike(source, changed, weights, lambda infos: fs.run_requests(content, infos))
-    if not copies:
-        return []
-    stale, key = map(names.name_of, min(copies.items()))
-    more = f" ({len(copies):,} such pairs)" if len(copies) > 1 else ""
-    return [
-        f"{stale!r} stays, and seems to be a copy of {key!r}, which changes{more}. If the model "
-        "ties them, loading may undo the change; then give a pattern that matches both"
-    ]
+    # TensorFlow's own graphs have one key for a variable, however many objects share it.
+    if source.format not in _MAY_HIDE_TIES or (names.graph and not names.graph.is_tree):
+        return
+    if not (changed := {key for key, origin in origins.items() if origin.steps}):
+        return
+    weights = origins.keys() - names.optimizer_keys - names.moving_average_keys - names.plain_keys
+    stale, changed = weights - changed, weights & changed & set(source)
+    changed = {key for key in changed if origins[key].info.shape == source.info(key).shape}
+    fs, digest = filesystem_for(source.prefix), cache(_digest)
+    for key, alike in _alike(source, changed, stale, partial(fs.run_requests, content)):
+        old, varies = digest(source, key)
+        if not varies:  # As fresh biases and scales, which are all equal.
+            continue
+        copy = next((other for other in alike if digest(source, other)[0] == old), None)
+        if not copy or digest(origins[key].reader, origins[key].info.name)[0] == old:
+            continue
+        if not twins(source, {key}, set(source)):  # Or else the file shows this weight's ties.
+            raise errors.InvalidArgumentError(
+                f"{names.name_of(copy)!r} has the same values, so the model may tie them, and then "
+                "loading would undo the change. Give a pattern that matches both, or drop that "
+                "name; if they are not tied, have `transform` return a copy for it",
+                tensor=names.name_of(key),
+            )
+
+
+def _digest(reader: CheckpointReader, key: str) -> tuple[bytes, bool]:
+    """Returns a hash of a tensor's values, and whether they vary."""
+    digest, first, varies = hashlib.sha256(), None, False
+    for chunk in map(np.ravel, reader.iter_chunks(key)):
+        first = chunk[0] if first is None else first
+        varies = varies or bool((chunk != first).any())
+        digest.update(chunk.view(np.uint8).data)
+    return digest.digest(), varies
 
 
 def _alike(
@@ -74,8 +125,8 @@ def _alike(
     keys: Collection[str],
     kept: Collection[str],
     identify: Callable[[list[TensorInfo]], list[Hashable]],
-) -> dict[str, str]:
-    """Maps other kept keys to one of `keys` that has their dtype, shape and identity, if any."""
+) -> list[tuple[str, list[str]]]:
+    """Pairs each of `keys` with the other kept keys that have its dtype, shape and identity."""
     infos = [info for info in source.infos() if info.size and info.dtype.size] if keys else []
     ours = [info for info in infos if info.name in keys]
     others = [info for info in infos if info.name in kept and info.name not in keys]
@@ -86,5 +137,7 @@ def _alike(
         pairs = zip(some, identify(some), strict=True)
         return {info.name: (info.dtype, info.shape, found) for info, found in pairs if found}
 
-    known = {identity: key for key, identity in identified(ours).items()}
-    return {key: known[found] for key, found in identified(others).items() if found in known}
+    alike = defaultdict(list)
+    for key, identity in identified(others).items():
+        alike[identity].append(key)
+    return [(key, alike[found]) for key, found in identified(ours).items() if found in alike]

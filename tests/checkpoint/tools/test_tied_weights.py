@@ -1,5 +1,7 @@
 """`edit` on a PyTorch model that has one weight under two names."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -77,14 +79,64 @@ def test_a_moving_average_applies_to_every_name():
     assert torch.equal(edited("a", use_moving_averages=True)["tied"], average)
 
 
-@pytest.mark.parametrize("source", ["copy", "copy.safetensors", "copy.npz"])
-def test_a_copy_that_may_be_tied_is_named(source):
-    state = tied().state_dict() | {"target.weight": torch.rand(4, 64)}
-    checkpoint.save(source, {name: value.numpy().copy() for name, value in state.items()})
-    checkpoint.save("b", dict(tied().state_dict()))
-    [note] = checkpoint.edit(source, "out", take="embed", take_from="b").written.notes
-    assert note.startswith("'head.weight' stays, and seems to be a copy of 'embed.weight'")
-    assert not checkpoint.edit(source, "both", take="embed|head", take_from="b").written.notes
+def save_copies(path, state):
+    if path == "dcp":
+        pytest.importorskip("torch.distributed.checkpoint").save(state, checkpoint_id=path)
+    elif path.endswith(".pt"):
+        torch.save({name: value.clone() for name, value in state.items()}, path)
+    else:
+        checkpoint.save(path, {name: value.numpy().copy() for name, value in state.items()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("source", ["copy", "copy.safetensors", "copy.npz", "copy.pt", "dcp"])
+def test_a_copy_that_may_be_tied_is_not_left_stale(source):
+    state, theirs, fresh = (
+        tied().state_dict() | {"target.weight": torch.rand(4, 64)},
+        tied(),
+        tied(),
+    )
+    save_copies(source, state)
+    checkpoint.save("b", dict(theirs.state_dict()))
+    taken = {"take": "embed", "take_from": "b"}
+    for options in taken, {"transform": {"embed": lambda _, array: array * 2}}:
+        with pytest.raises(errors.InvalidArgumentError, match=r"'head\.weight' has the same"):
+            edited(source, **options)
+    assert not os.path.exists("out.safetensors")
+    for options in taken | {"take": "embed|head"}, taken | {"drop": "head"}:
+        fresh.load_state_dict(edited(source, **options), strict=False)
+        assert torch.equal(fresh.head.weight, theirs.embed.weight)
+    untied = edited(source, **taken, transform={"head": lambda _, array: array.copy()})
+    assert torch.equal(untied["head.weight"], state["head.weight"])
+
+
+@pytest.mark.parametrize("source", ["copy", "copy.npz"])
+def test_only_a_real_change_to_a_real_copy_is_refused(source):
+    state = dict.fromkeys(["bias", "decoder.bias", "h0.mask", "h1.mask"], torch.rand(300))
+    state |= dict.fromkeys(["h0.zeros", "h1.zeros"], torch.zeros(3, 3))
+    state |= dict.fromkeys(["h0.scale", "h1.scale"], torch.tensor(2.0))
+    state |= {f"h{n}.padded": torch.cat([torch.rand(3), torch.zeros(300)]) for n in range(2)}
+    save_copies(source, state)
+    found = edited(source, transform={"h0": lambda name, a: a + ("mask" not in name)})
+    assert found["h0.zeros"].all() and not found["h1.zeros"].any()
+    with pytest.raises(errors.InvalidArgumentError, match="may tie them"):
+        edited(source, transform={"^bias": lambda _, array: array + 1})
+
+
+@pytest.mark.parametrize("max_shard_size", [None, 50_000])
+def test_a_bundle_from_the_tools_still_shows_the_tie(tf, max_shard_size):
+    ours, theirs, fresh = tied(256), tied(256), tied(256)
+    torch.save(ours.state_dict(), "a.pt")
+    checkpoint.save("b", {"embed.weight": theirs.embed.weight})
+    checkpoint.convert("a.pt", "converted", max_shard_size=max_shard_size)
+    checkpoint.edit("converted", "cast", cast="float64", max_shard_size=max_shard_size)
+    checkpoint.edit("cast", "taken", take="embed", take_from="b", rename={"head": "top"})
+    assert np.array_equal(tf.train.load_variable("cast", "head.weight"), ours.head.weight.detach())
+    with pytest.raises(errors.InvalidArgumentError, match=r"tied to 'top\.weight'"):
+        edited("taken", transform={"embed": lambda _, array: array * 2})
+    fresh.load_state_dict(edited("taken", rename={"top": "head"}))
+    assert torch.equal(fresh.embed.weight, theirs.embed.weight)
+    assert torch.equal(fresh.target.weight, ours.target.weight)
 
 
 def test_tensorflow_reads_small_ties_and_equal_jax_arrays_are_none(tf):
