@@ -63,9 +63,13 @@ void copy_spans(char *memory, const Span *spans, int64_t count, int64_t start, i
 
 /* Reads each span in turn, until one is short or fails, and returns the bytes read in all. With
  * `in_huge_pages`, stretches of BULK_SIZE or more that are not cached yet get cached in huge pages.
- * `finished` gets CLOCK_MONOTONIC's seconds at the end. It is in page_cache.c, as is the next. */
+ * `finished` gets CLOCK_MONOTONIC's seconds at the end. It is in page_cache.c, as are the next two. */
 int64_t read_spans(int descriptor, const Span *spans, int64_t count, int in_huge_pages,
                    double *finished);
+
+/* Takes or renews a read lease on a file, which makes writers wait, and brings part of its map into
+ * memory. Returns 0 if the file cannot be leased or read, or a writer has it open. */
+int lease_pages(int descriptor, char *start, int64_t size);
 
 /* Extends a file to `size` with unwritten blocks, if its filesystem can. posix_fallocate would
  * write to every block where it cannot. */

@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 #include <fcntl.h>
+#include <signal.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <time.h>
@@ -60,6 +61,17 @@ int64_t read_spans(int descriptor, const Span *spans, int64_t count, int in_huge
   clock_gettime(CLOCK_MONOTONIC, &now);
   *finished = (double)now.tv_sec + (double)now.tv_nsec / 1e9;
   return total;
+}
+
+int lease_pages(int descriptor, char *start, int64_t size) {
+#ifdef __linux__
+  /* A waiting writer makes the kernel signal us. SIGURG is ignored by default; SIGIO kills. */
+  if (fcntl(descriptor, F_SETSIG, SIGURG) || fcntl(descriptor, F_SETLEASE, F_RDLCK)) return 0;
+  size_t before = (uintptr_t)start % (size_t)getpagesize();
+  return !madvise(start - before, before + (size_t)size, POPULATE_READ);
+#else
+  return 0;
+#endif
 }
 
 void reserve_blocks(int descriptor, int64_t size) {

@@ -23,15 +23,15 @@ from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.checkpoint.writing.commit import Transaction
 from tffs.ops import Access, FileStatistics
 from tffs.registry import filesystem_for
-from tffs.runtime import parallel
-from tffs.runtime.mapping import fetch_pages
+from tffs.runtime import buffers, gil, mapping, parallel
 from tffs.vfs import removal, transfer
 from tffs.vfs.dispatch import Dispatcher
 from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.parts import PartWriter
 
 HASH_STEP = 32 << 20
-_READ_SIZE = 1 << 20  # It is still in the CPU's cache when it is hashed.
+_READ_SIZE = 512 << 10  # It is still in the CPU's cache when it is hashed.
+_CONTENDED_READ_SIZE = 4 << 20  # Each read and each hash then waits for the GIL.
 _log = logging.getLogger("tffs")
 
 new_hash = xxhash.xxh3_128
@@ -166,15 +166,16 @@ def link(transaction: Transaction, file: BaseFile, ids: range, access: Access | 
 
 
 def _is_sound(fs: Dispatcher, url: str, file: BaseFile) -> bool:
-    with fs.open_file(url) as opened:
+    with fs.open_file(url) as opened, contextlib.ExitStack() as stack:
         if opened.size != file.size:
             return False
-        mapped = None
-        with contextlib.suppress(errors.UnimplementedError):
-            mapped = fs.map_open_file(opened) if fs.supports("map_open_file") else None
+        view_of = None
+        with contextlib.suppress(errors.UnimplementedError, OSError):
+            raw = stack.enter_context(fs.open_raw(url, "r"))
+            view_of = stack.enter_context(mapping.leasing(raw.fileno(), file.size))
         for offset, payload in file.payloads.items():
             digest = new_hash()
-            for data in _contents(opened, mapped, offset, offset + payload.entry.size):
+            for data in _contents(opened, view_of, offset, offset + payload.entry.size):
                 digest.update(data)
             if digest.digest() != payload.digest:
                 return False
@@ -182,12 +183,15 @@ def _is_sound(fs: Dispatcher, url: str, file: BaseFile) -> bool:
 
 
 def _contents(
-    file: RandomAccessFile, mapped: memoryview | None, start: int, stop: int
+    file: RandomAccessFile, view_of: mapping.Viewer | None, start: int, stop: int
 ) -> Iterator[memoryview]:
     """Yields a range of a file from its map, which spares a copy, and reads what that lacks."""
-    while mapped and (view := mapped[start : min(start + HASH_STEP, stop)]) and fetch_pages(view):
+    while view_of and start < stop and (view := view_of(start, min(start + HASH_STEP, stop))):
         yield view
         start += len(view)
-    buffer = memoryview(bytearray(min(_READ_SIZE, stop - start)))
-    for at in range(start, stop, _READ_SIZE):
-        yield file.read_exactly(at, buffer[: stop - at])
+    while start < stop:
+        size = _CONTENDED_READ_SIZE if gil.is_contended() else _READ_SIZE
+        with buffers.lent(min(size, stop - start), size) as buffer:
+            file.read_spans([(start, buffer)])
+            yield buffer
+            start += len(buffer)

@@ -1,17 +1,22 @@
 """Mapping a file without keeping its descriptor, which Python's `mmap` does before 3.13."""
 
+import contextlib
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import sys
 import weakref
+from collections.abc import Callable, Iterator
 
 from tffs import errors
+from tffs._loops import ffi, lib
+
+Viewer = Callable[[int, int], memoryview | None]
 
 # A map that may be written would otherwise count in full against the system's commit limit.
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_MADV_POPULATE_READ = 22  # Linux 5.14 and later.
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,13 +44,21 @@ def map_privately(descriptor: int, size: int) -> memoryview:
     return memoryview(memory).cast("B")[:size]
 
 
-def fetch_pages(view: memoryview) -> bool:
-    """Brings part of a map into memory, and returns whether all of it could be read.
+@contextlib.contextmanager
+def leasing(descriptor: int, size: int) -> Iterator[Viewer]:
+    """Gives a function that maps the bytes from a start to a stop, for prompt use in the block.
 
-    Touching a page that the disk cannot give would kill the process instead.
+    Touching a page that was cut off, or that the disk cannot give, would kill the process. So the
+    pages are fetched first, under a lease that holds writers back. Else the function returns None.
     """
-    if sys.platform != "linux":
-        return False
-    address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view))
-    before = address % mmap.PAGESIZE
-    return not _libc.madvise(address - before, before + len(view), _MADV_POPULATE_READ)
+    mapped = map_privately(descriptor, size)
+
+    def view_of(start: int, stop: int) -> memoryview | None:
+        view = mapped[start:stop]
+        return view if lib.lease_pages(descriptor, ffi.from_buffer(view), len(view)) else None
+
+    try:
+        yield view_of
+    finally:
+        with contextlib.suppress(OSError, AttributeError):  # A forked child would keep the lease.
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)

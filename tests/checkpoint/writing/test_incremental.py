@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import stat
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -17,7 +18,7 @@ from tests.support.servers.proxy import error_reply
 from tffs import checkpoint, errors
 from tffs.checkpoint.formats.crc import crc
 from tffs.checkpoint.writing import incremental, reuse
-from tffs.vfs.dispatch import Dispatcher
+from tffs.runtime import mapping
 
 
 def model(layers=6, size=3 << 20):
@@ -171,17 +172,53 @@ def test_a_damaged_file_is_not_reused(first, tmp_path, harm):
 
 def test_a_mapped_file_that_cannot_be_read_costs_only_time(first, tmp_path):
     """Past a file's end, as at a bad sector, touching its map would kill the process."""
-    (base, tensors), map_file = first, Dispatcher.map_open_file
+    (base, tensors), leasing = first, mapping.leasing
 
-    def map_then_cut(fs, file):
-        mapped = map_file(fs, file)
-        os.truncate(file.url, 1 << 20)
-        return mapped
+    def cut_then_map(descriptor, size):
+        os.truncate(f"/dev/fd/{descriptor}", 1 << 20)
+        return leasing(descriptor, size)
 
-    with mock.patch.object(Dispatcher, "map_open_file", map_then_cut):
+    with mock.patch.object(mapping, "leasing", cut_then_map):
         prefix = checkpoint.save(tmp_path / "b", tensors, base=base)
     assert_holds(prefix, tensors)
     assert own_bytes(prefix) > 0.98 * size_of(tensors)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs leases")
+def test_a_file_cannot_be_cut_while_its_map_is_hashed(first, tmp_path):
+    (base, tensors), contents, refusals = first, reuse._contents, []
+
+    def cutting(file, *arguments):
+        for data in contents(file, *arguments):
+            try:
+                os.close(os.open(file.url, os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK))
+            except BlockingIOError as error:
+                refusals.append(error)
+            yield data
+
+    with mock.patch.object(reuse, "_contents", cutting):
+        prefix = checkpoint.save(tmp_path / "b", tensors, base=base)
+    assert_holds(prefix, tensors)
+    assert refusals and own_bytes(prefix) < 0.05 * size_of(tensors)
+    for file in files_of(prefix):
+        os.close(os.open(file, os.O_WRONLY | os.O_NONBLOCK))  # No lease is left.
+
+
+def test_a_file_that_is_open_for_writing_is_read_instead(first, tmp_path):
+    (base, tensors), contents = first, reuse._contents
+
+    def cutting(file, *arguments):
+        for data in contents(file, *arguments):
+            if os.path.samefile(file.url, victim.name):
+                victim.truncate(0)
+            yield data
+
+    with (
+        open(max(files_of(base), key=os.path.getsize), "r+b") as victim,
+        mock.patch.multiple(reuse, _contents=cutting, _CONTENDED_READ_SIZE=1 << 20),
+    ):
+        prefix = checkpoint.save(tmp_path / "b", tensors, base=base)
+    assert_holds(prefix, tensors)
 
 
 def test_what_changed_is_sent_while_the_store_copies(s3_url, s3_proxy):
