@@ -137,22 +137,12 @@ class FlatCheckpoint(OpenCheckpoint):
             raise errors.DataLossError("it is stored twice", tensor=repeated)
         self.names = sorted_names(self._rows)
 
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return dict(self._metadata)
-
     def __contains__(self, name: str) -> bool:
         return name in self._rows
 
     def info(self, name: str) -> TensorInfo:
         row = self._rows[name]
         return TensorInfo(name, self._dtypes[row], self._shapes[row], self._sizes[row], 0)
-
-    def shapes(self) -> list[list[int]]:
-        return [list(self._shapes[self._rows[name]]) for name in self.names]
-
-    def dtypes(self) -> list[DType]:
-        return [self._dtypes[self._rows[name]] for name in self.names]
 
     def pieces(self, name: str) -> list[Piece]:
         row = self._rows[name]

@@ -163,10 +163,6 @@ class NestedCheckpoint(OpenCheckpoint):
         self._leaves = tree.leaves
         self.names = sorted_names(tree.leaves)
 
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return dict(self._metadata)
-
     def __contains__(self, name: str) -> bool:
         return name in self._leaves
 

@@ -215,6 +215,7 @@ class OpenCheckpoint(ABC):
     """Each verifies an archive member that opening read only a part of."""
     has_numbered_layers = False
     """Whether Keras made the names, which differ each time that a process builds the model."""
+    _metadata: Mapping[str, Any] = {}
 
     @cached_property
     def open_files(self) -> OpenFiles:
@@ -222,7 +223,7 @@ class OpenCheckpoint(ABC):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return {}
+        return dict(self._metadata)
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
