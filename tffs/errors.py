@@ -226,6 +226,10 @@ def from_code(code: int, cause: str) -> TffsError:
     return _CLASS_BY_CODE.get(code, UnknownError)(cause)  # type: ignore[call-overload, no-any-return]
 
 
+def replaced(path: str | None = None) -> ReplacedError:
+    return ReplacedError("it was replaced or deleted while it was open; open it again", path)
+
+
 @contextlib.contextmanager
 def at(path: str | None = None, tensor: str | None = None) -> Iterator[None]:
     """Calls `TffsError.at` on an error that leaves the block.

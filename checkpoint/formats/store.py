@@ -11,7 +11,6 @@ import numpy as np
 
 from tffs import errors
 from tffs._loops import lib
-from tffs.checkpoint.formats import probing
 from tffs.checkpoint.formats.crc import CRC32C, Algorithm
 from tffs.checkpoint.tensors.boxes import Box, Selection, slices_of, view
 from tffs.checkpoint.tensors.casts import copy_values
@@ -278,19 +277,15 @@ class OpenCheckpoint(ABC):
         self.open_files.check_unchanged()
 
     def check_times(self, urls: Iterable[str]) -> None:
-        """As `check_current` for some local files, at the cost of one `stat` each."""
+        """As `check_current` for those of these files that are local, with one `stat` each."""
         for url in urls:
-            then, now = self.open_files.get(url).statistics, probing.stat(url)
-            if now is None or (now.length, now.mtime_nsec) != (then.length, then.mtime_nsec):
-                raise replaced(url)
+            if not (fs := filesystem_for(url)).capabilities.remote:
+                then, now = self.open_files.get(url).statistics, fs.find(url)
+                if now is None or (now.length, now.mtime_nsec) != (then.length, then.mtime_nsec):
+                    raise errors.replaced(url)
 
     def close(self) -> None:
         self.open_files.close()
-
-
-def replaced(url: str) -> errors.ReplacedError:
-    cause = "the checkpoint was replaced or deleted while it was open; open it again"
-    return errors.ReplacedError(cause, url)
 
 
 def check_sharing(claimed: float, stored: float) -> None:

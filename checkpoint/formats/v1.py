@@ -115,8 +115,7 @@ class V1Checkpoint(OpenCheckpoint):
             tasks.append(partial(self._fill_from_block, url, block, group, report))
         parallel.run(small, threads)
         parallel.run(large, 1)
-        if not self._fs.capabilities.remote:  # Blocks written over these would verify too.
-            self.check_times({url for url, _ in by_block})
+        self.check_times({url for url, _ in by_block})  # Blocks written over these verify too.
 
     def close(self) -> None:
         self._last_block = ("", 0, {})

@@ -138,10 +138,9 @@ class Verifier:
 
     def confirm_unchanged(self, extents: Iterable[Extent]) -> None:
         """Without a checksum, only a local file's time shows that it was rewritten in place."""
-        if not self._fs.capabilities.remote:
-            unsummed = (one for one in extents if one.checksum == NO_CHECKSUM)
-            verifies = self._checkpoint.verifies_when_decoding
-            self._checkpoint.check_times({e.url for e in unsummed if not (e.decode and verifies)})
+        unsummed = (one for one in extents if one.checksum == NO_CHECKSUM)
+        verifies = self._checkpoint.verifies_when_decoding
+        self._checkpoint.check_times({e.url for e in unsummed if not (e.decode and verifies)})
 
     def mismatch(self, name: str, extent: Extent) -> errors.TffsError:
         cause = f"checksum mismatch in the {extent.size} bytes at offset {extent.offset}"

@@ -55,10 +55,6 @@ def is_strong(version: str | None) -> bool:
     return bool(version) and not re.fullmatch(r'W/.*|"?0*(-1)?"?', version or "")
 
 
-def replaced() -> errors.ReplacedError:
-    return errors.ReplacedError("the file changed or was deleted while it was open; open it again")
-
-
 class PinnedReader:
     """`fetch(offset, buffer)` fills a buffer from the version that `statistics` describes.
 
@@ -81,5 +77,5 @@ class PinnedReader:
             if buffer:
                 self._fetch(offset, buffer)
         except (errors.ConflictError, errors.NotFoundError, errors.OutOfRangeError):
-            raise replaced() from None
+            raise errors.replaced() from None
         return len(buffer)

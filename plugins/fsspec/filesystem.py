@@ -24,7 +24,7 @@ from typing import Any
 from tffs import errors, uri
 from tffs.ops import FileStatistics
 from tffs.plugins._net import replies
-from tffs.plugins._net.remote import connected, is_strong, per_process, replaced
+from tffs.plugins._net.remote import connected, is_strong, per_process
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "sha")
 _HASH = re.compile(r'"?[0-9a-fA-F]{32,}(-[0-9]+)?"?')
@@ -95,9 +95,9 @@ class Reader:
                     file.seek(offset)
                     data = file.read(end - offset)
             if self._version and _version(self._adapter.info(self._url)) != self._version:
-                raise replaced()
+                raise errors.replaced()
         except FileNotFoundError:
-            raise replaced() from None
+            raise errors.replaced() from None
         if len(data) > end - offset:
             raise errors.DataLossError("the filesystem returned another range than was asked for")
         buffer[: len(data)] = data

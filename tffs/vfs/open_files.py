@@ -81,13 +81,13 @@ class OpenFiles:
             version = self._fs.identify_open_file(file) or stamp_of(file)
         except errors.NotFoundError:
             if url in self._versions:
-                raise _replaced(url) from None
+                raise errors.replaced(url) from None
             raise
         times = file.statistics.length, file.statistics.mtime_nsec
         has_same_times = self._times.setdefault(url, times) == times
         if self._versions.setdefault(url, version) != version:
             if not (self.check_index and has_same_times and self._fs.supports("link_file")):
-                raise _replaced(url)
+                raise errors.replaced(url)
             self.check_index()
         return file
 
@@ -102,8 +102,3 @@ class OpenFiles:
                 del _recently_opened[key]
                 if owner := reference():
                     del owner._files[oldest]
-
-
-def _replaced(url: str) -> errors.ReplacedError:
-    cause = "the file was replaced or deleted while the checkpoint was open; open it again"
-    return errors.ReplacedError(cause, url)

@@ -28,7 +28,6 @@ from tffs.checkpoint.formats.store import (
     check_sharing,
     decode_name,
     read_range,
-    replaced,
 )
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType
@@ -73,7 +72,7 @@ def _read_index(url: str) -> tuple[table.Records, Stamp, bytes | None]:
 
 def _check_stamp(prefix: str, stamp: Stamp) -> None:
     if current_stamp(filesystem_for(prefix), prefix + paths.INDEX_SUFFIX) != stamp:
-        raise replaced(prefix)
+        raise errors.replaced(prefix)
 
 
 class BundleCheckpoint(OpenCheckpoint):
@@ -199,7 +198,7 @@ class BundleCheckpoint(OpenCheckpoint):
         with probing.open_file(self.url) as file:
             content = file.read(0, file.size, bulk=True)
             if stamp_of(file, content) != self._stamp:
-                raise replaced(self._prefix)
+                raise errors.replaced(self._prefix)
         if not self._stamp.version:  # Then nothing pinned the read to one version.
             self.check_current()
         return content

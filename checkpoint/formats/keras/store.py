@@ -20,7 +20,6 @@ from tffs.checkpoint.formats.listing import Source
 from tffs.checkpoint.formats.nested import NestedCheckpoint, PlainTree, parse_json
 from tffs.checkpoint.formats.store import Columns, Extent, Report, Request
 from tffs.checkpoint.formats.window import Window
-from tffs.registry import filesystem_for
 from tffs.vfs.files import RandomAccessFile
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
@@ -65,8 +64,7 @@ class KerasCheckpoint(NestedCheckpoint):
 
     def fill(self, requests: Sequence[Request], report: Report) -> None:
         super().fill(requests, report)
-        if not filesystem_for(self.url).capabilities.remote:
-            self.check_times(self.files())
+        self.check_times(self.files())
 
     def verify_enclosing(self, filled: Sequence[Request]) -> None:
         super().verify_enclosing(filled)

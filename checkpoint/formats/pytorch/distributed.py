@@ -18,7 +18,7 @@ from tffs.checkpoint.formats.pytorch.contents import Contents
 from tffs.checkpoint.formats.pytorch.records import KnownPickles, Record, parsing
 from tffs.checkpoint.formats.pytorch.store import PickledCheckpoint
 from tffs.checkpoint.formats.pytorch.unpickler import Budget
-from tffs.checkpoint.formats.store import Columns, Extent, Piece, read_range, replaced
+from tffs.checkpoint.formats.store import Columns, Extent, Piece, read_range
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors.boxes import Box, Selection, intersect
 from tffs.checkpoint.tensors.dtypes import Shape
@@ -55,7 +55,7 @@ class DistributedCheckpoint(PickledCheckpoint):
         def check_metadata() -> None:
             """A later save has data files of the same names, whose checksums hold too."""
             if current_stamp(fs, url) != stamp:
-                raise replaced(url)
+                raise errors.replaced(url)
 
         self._check_metadata, self.open_files = check_metadata, OpenFiles(fs, check_metadata)
         with fs.new_random_access_file(url) as file, parsing(file, self.format, _WHAT):
