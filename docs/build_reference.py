@@ -178,6 +178,7 @@ def render(package: griffe.Module) -> str:
 
 
 def load() -> griffe.Module:
+    griffe.stdlib_decorators["tffs.runtime.caching.cached_property"] = {"property", "cached"}
     return griffe.load("tffs", search_paths=[ROOT], allow_inspection=False)
 
 

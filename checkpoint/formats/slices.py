@@ -9,7 +9,7 @@ An extent without a length means the whole axis, and has length -1 in the key. A
 `0, size` covers the same elements under another key, so keys follow the extents as stored.
 """
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -19,6 +19,7 @@ from tffs.checkpoint.formats.table import damaged
 from tffs.checkpoint.formats.wire import pointer
 from tffs.checkpoint.tensors.boxes import Box, BoxArray, Selection
 from tffs.checkpoint.tensors.dtypes import Array, Shape
+from tffs.runtime.caching import cached_property
 
 MAX_SLICED_RANK = 8
 """TensorFlow aborts when it puts together a tensor of a higher rank."""

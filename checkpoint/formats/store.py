@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from tffs.checkpoint.tensors.boxes import Box, Selection, slices_of, view
 from tffs.checkpoint.tensors.casts import copy_values
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.registry import filesystem_for
+from tffs.runtime.caching import cached_property
 from tffs.vfs.files import RandomAccessFile
 from tffs.vfs.open_files import OpenFiles
 

@@ -2,12 +2,12 @@
 
 import io
 from bisect import bisect, insort
-from functools import cached_property
 from typing import Any
 
 from tffs import errors
 from tffs.checkpoint.formats.store import read_range
 from tffs.registry import filesystem_for
+from tffs.runtime.caching import cached_property
 from tffs.vfs.files import RandomAccessFile
 
 MAX_READ_SIZE = 64 << 20

@@ -5,7 +5,6 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tffs import errors
@@ -27,6 +26,7 @@ from tffs.checkpoint.objects.keys import (
 )
 from tffs.checkpoint.objects.nodes import Graph, along
 from tffs.checkpoint.objects.python_types import ARRAY_TYPES
+from tffs.runtime.caching import cached_property
 
 Patterns = str | Iterable[str]
 """Regular expressions, each searched for anywhere in a name. A tensor's name matches itself."""

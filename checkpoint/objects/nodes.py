@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 from tffs import errors
 from tffs.checkpoint import messages
 from tffs.checkpoint.objects.keys import VARIABLE_VALUE, Path
+from tffs.runtime.caching import cached_property
 
 _Node = TypeVar("_Node")
 

@@ -1,13 +1,14 @@
 """TensorFlow's data types, and the NumPy type that holds each."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from tffs import errors
+from tffs.runtime.caching import cached_property
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]

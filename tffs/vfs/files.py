@@ -3,12 +3,13 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self, cast
 
 from tffs import errors
 from tffs.ops import Bytes, Capabilities, FileStatistics, Span
 from tffs.runtime import parallel
+from tffs.runtime.caching import cached_property
 from tffs.vfs.cache import CachedReader
 from tffs.vfs.disk_cache import Entry
 

@@ -8,7 +8,6 @@ a rank needs a few hundred of what may be millions.
 import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from tffs.checkpoint.formats.crc import unmask
 from tffs.checkpoint.formats.store import decode_name, encode_name
 from tffs.checkpoint.formats.wire import pointer, split
 from tffs.checkpoint.tensors.dtypes import Array, Shape
+from tffs.runtime.caching import cached_property
 
 LARGE_SIZE = 64 << 10
 """From this size on, tffs aligns a payload, and gives a numeric one chunk checksums."""

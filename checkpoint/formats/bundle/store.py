@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any, Self
 
@@ -32,6 +32,7 @@ from tffs.checkpoint.formats.store import (
 from tffs.checkpoint.tensors import boxes, dtypes
 from tffs.checkpoint.tensors.dtypes import Array, DType
 from tffs.registry import filesystem_for
+from tffs.runtime.caching import cached_property
 from tffs.vfs.open_files import OpenFiles
 from tffs.vfs.stamp import Stamp, current_stamp, stamp_of
 

@@ -7,7 +7,7 @@ MessagePack file `checkpoint`, with a placeholder for each other array.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from tffs import errors
@@ -22,6 +22,7 @@ from tffs.checkpoint.formats.store import Extent, check_sharing
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.registry import filesystem_for
+from tffs.runtime.caching import cached_property
 from tffs.vfs.open_files import OpenFiles
 
 METADATA = "_METADATA"

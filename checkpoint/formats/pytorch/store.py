@@ -1,7 +1,6 @@
 """`torch.save` files, alone or as the shards that a `.bin.index.json` lists."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from tffs import errors
@@ -16,6 +15,7 @@ from tffs.checkpoint.formats.pytorch.unpickler import Budget
 from tffs.checkpoint.formats.store import check_sharing
 from tffs.checkpoint.formats.window import Window
 from tffs.checkpoint.tensors.boxes import Box
+from tffs.runtime.caching import cached_property
 from tffs.vfs.files import RandomAccessFile
 
 _WHAT = "torch.save file"
