@@ -1,14 +1,17 @@
 """A sharded state on two ranks, and how a save by thousands of ranks scales."""
 
 import os
+import shutil
 from collections.abc import Iterator
 
 from benchmarks.bench import Bench, case
+from benchmarks.cases.remote import touch_free_memory
 from benchmarks.harness import Library, Row
 
 RANKS = Library("ranks")
 PEERS = {"torch": ("torch DCP", "dcp"), "jax": ("Orbax", "orbax")}
 _FEW_RANKS = 512
+_ROUNDS = 3
 
 
 @case("ranks-jax-restore", "ranks", "jax", "tffs", "restore")
@@ -45,17 +48,23 @@ def many_ranks(bench: Bench, ranks: int) -> Iterator[Row]:
 
 
 def _costs(bench: Bench, ranks: int) -> tuple[dict[tuple[str, str], float], int]:
+    """Returns the least of each cost over a few fresh processes, and the size of the index."""
     bench.empty()
-    prefix, costs = bench.out / "model", {}
+    folder, uncommitted, costs = bench.out / "save", bench.out / "uncommitted", {}
+    prefix = folder / "model"
     bench.workers.once(RANKS("write_receipts", prefix, ranks))
+    shutil.copytree(folder, uncommitted, copy_function=os.link)
     jobs = {
         "commit": RANKS("commit", prefix),
         "one rank opens and reads its part": RANKS("read_own_rows", prefix, ranks // 2),
     }
-    for job, contender in jobs.items():
-        figures = bench.workers.once(contender, "memory")
-        costs[f"{job}, CPU", "s"], costs[f"{job}, memory", "MB"] = (
-            figures["cpu"],
-            figures["megabytes"],
-        )
-    return costs, os.path.getsize(f"{prefix}.index")
+    for _ in range(_ROUNDS):
+        shutil.rmtree(folder)
+        shutil.copytree(uncommitted, folder, copy_function=os.link)
+        for job, contender in jobs.items():
+            with bench.workers.prepared(contender) as worker:
+                touch_free_memory()
+                figures = worker.ask("memory")
+            costs.setdefault((f"{job}, CPU", "s"), []).append(figures["cpu"])
+            costs.setdefault((f"{job}, memory", "MB"), []).append(figures["megabytes"])
+    return {cost: min(rounds) for cost, rounds in costs.items()}, os.path.getsize(f"{prefix}.index")

@@ -145,7 +145,15 @@ def write_receipts(prefix: str, ranks: int) -> Job:
     return job
 
 
+def _import_everything() -> None:
+    """Keeps lazy imports off the clock, where they would pass for a cost of the smaller index."""
+    from tffs import checkpoint
+
+    checkpoint.load(checkpoint.save("ram://imports/model", {"w": np.ones(1)}))
+
+
 def commit(prefix: str) -> Job:
+    _import_everything()
     save, receipts = pickle.loads(Path(f"{prefix}.receipts").read_bytes())
     return lambda: save.commit(map(pickle.loads, receipts))
 
@@ -154,6 +162,8 @@ def read_own_rows(prefix: str, rank: int) -> Job:
     """As a restore does: it opens the checkpoint, checks the rank's parts, and reads them."""
     from tffs import checkpoint
     from tffs.checkpoint.tensors.boxes import Box
+
+    _import_everything()
 
     def job() -> None:
         with checkpoint.load_checkpoint(prefix) as reader:

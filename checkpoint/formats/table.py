@@ -166,15 +166,14 @@ def decode_records(data: memoryview) -> Records:
     return Records(keys[:-1], bounds, data, starts[:-1], stops[:-1])
 
 
-def sort_order(keys: Sequence[bytes]) -> Array:
-    return np.fromiter(sorted(range(len(keys)), key=keys.__getitem__), np.int64, len(keys))
-
-
 def build(
     keys: Sequence[bytes], values: Bytes | Array, value_bounds: Array, order: Array | None = None
 ) -> bytearray:
-    """The table that TensorFlow would write, byte for byte. `order` is the keys' `sort_order`."""
-    order = sort_order(keys) if order is None else order
+    """The table that TensorFlow would write, byte for byte, for keys and their values.
+
+    `order` lists the records to write by ascending key. Without it, the keys are sorted already.
+    """
+    order = np.arange(len(keys)) if order is None else order
     table = bytearray()
 
     def append(block: Bytes) -> bytes:
@@ -187,7 +186,7 @@ def build(
     records = keys, values, value_bounds, order
     for block, stop in _encode_blocks(*records, _RESTART_INTERVAL, _BLOCK_SIZE):
         handles.append(append(block))
-        following = keys[order[stop]] if stop < len(keys) else None
+        following = keys[order[stop]] if stop < len(order) else None
         separators.append(_separator(keys[order[stop - 1]], following))
     records = separators, b"".join(handles), bounds_of(handles), np.arange(len(handles))
     [(index, _)] = _encode_blocks(*records, 1, 1 << 62)
@@ -216,8 +215,8 @@ def _encode_blocks(
     room = np.empty(key_bounds[-1] + value_bounds[-1] + 40 * len(keys), np.uint8).data
     restarts = pointer(np.empty(len(keys), np.uint32), "uint32_t")
     stop = ffi.new("int64_t*")
-    while stop[0] < len(keys):
-        size = lib.encode_block(*inputs, stop, len(keys), interval, limit, pointer(room), restarts)
+    while stop[0] < len(order):
+        size = lib.encode_block(*inputs, stop, len(order), interval, limit, pointer(room), restarts)
         yield room[:size], stop[0]
 
 

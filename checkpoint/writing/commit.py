@@ -92,9 +92,9 @@ class Transaction:
     """Finished files that `abort` deletes."""
 
     @classmethod
-    def begin(cls, prefix: str, sources: Iterable[str] = ()) -> Self:
-        """The new files will be no more readable than the old ones, or than those in `sources`."""
-        return cls.replacing(index_stamp(prefix), prefix, sources)
+    def begin(cls, prefix: str) -> Self:
+        """The new files will be no more readable than the old ones."""
+        return cls.replacing(index_stamp(prefix), prefix)
 
     @classmethod
     def replacing(
@@ -106,6 +106,7 @@ class Transaction:
     ) -> Self:
         """As `begin`, for a caller that has looked at the index: `publish` replaces only that.
 
+        The new files will also be no more readable than those in `sources`.
         `children` is the caller's listing of the names that start with the prefix, if it has one.
         """
         prefix = paths.absolute(prefix)

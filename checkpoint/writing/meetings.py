@@ -30,8 +30,7 @@ _MIN_POLL_SECONDS = 0.0001
 _MAX_POLL_SECONDS = 0.25
 _POLL_SECONDS_PER_RANK = 20e-6  # Holds all ranks together to 50,000 requests a second.
 _SENDABLE = {
-    "array": {"_array_reconstructor", "array"},
-    "tffs.checkpoint.formats.bundle.new_index": {"NewEntries"},
+    "tffs.checkpoint.formats.bundle.new_index": {"PackedEntries"},
     "tffs.checkpoint.tensors.boxes": {"Box"},
     "tffs.checkpoint.writing.commit": {"Transaction"},
     "tffs.checkpoint.writing.meetings": {"_Failure"},

@@ -15,7 +15,12 @@ import numpy as np
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths
 from tffs.checkpoint.formats.bundle.layout import Layout
-from tffs.checkpoint.formats.bundle.new_index import NewEntries, encode_metadata
+from tffs.checkpoint.formats.bundle.new_index import (
+    NewEntries,
+    NewIndex,
+    PackedEntries,
+    encode_metadata,
+)
 from tffs.checkpoint.formats.bundle.tensor_writer import SlicedTensor
 from tffs.checkpoint.formats.progress import log_done
 from tffs.checkpoint.objects import tree
@@ -33,11 +38,16 @@ from tffs.vfs.parts import PartWriter
 class Receipt:
     """What one rank has stored durably. It can be pickled, and holds no values and no URL."""
 
+    # An object for each slice would be millions of objects on the committing rank, which would
+    # spend most of its time in the garbage collector.
     rank: int
     save_id: bytes = field(repr=False)
     shard_ids: tuple[int, ...]
-    entries: NewEntries = field(repr=False)
+    entries: PackedEntries = field(repr=False)
+    whole: list[tuple[int, int, Shape]] = field(repr=False)
+    """The row, dtype and shape of each entry that is not a slice's."""
     sliced: bytes = field(repr=False)
+    """The name, dtype, shape and number of boxes of each sliced tensor, as compressed JSON."""
     boxes: bytes = field(repr=False)
 
 
@@ -87,19 +97,19 @@ class ShardedSave:
         """
         with errors.at(self.prefix):
             ordered = self._one_of_each_rank(receipts)
-            entries = _merge(ordered)
+            index = _merge(ordered)
         files = self._files(ordered)
         if files != self._committed:
             self._may_be_committed = True
             try:
                 self._transaction.for_rank().publish(
-                    files, self.ranks, lambda ids, count: entries.encode(ids, count, self._metadata)
+                    files, self.ranks, lambda ids, count: index.encode(ids, count, self._metadata)
                 )
             except errors.ConflictError:
                 self._transaction.for_rank(files).abort()
                 raise
             self._committed = files
-            log_done("Saved", self.prefix, entries.stored_size(), self._started)
+            log_done("Saved", self.prefix, index.stored_size(), self._started)
         return self.prefix
 
     def abort(self, receipts: Iterable[Receipt]) -> None:
@@ -176,10 +186,11 @@ class RankWriter(BaseWriter):
     def receipt(self) -> Receipt:
         """Finishes the rank's file, if that is still to do."""
         self._complete()
-        ids, tensors = tuple(map(paths.shard_id_of, self._urls)), self._tensors
-        return Receipt(
-            self._rank, self._save._id, ids, tensors.data.entries, *_pack(tensors.sliced)
-        )
+        ids, entries = tuple(map(paths.shard_id_of, self._urls)), self._tensors.data.entries
+        columns = enumerate(zip(entries.keys, entries.dtypes, entries.shapes, strict=True))
+        whole = [(row, dtype, shape) for row, (key, dtype, shape) in columns if key[0]]
+        sliced = _pack(self._tensors.sliced)
+        return Receipt(self._rank, self._save._id, ids, entries.pack(), whole, *sliced)
 
     def _hand_over(self) -> None:
         self._transaction.release()
@@ -194,11 +205,7 @@ def _checked(number: int, allowed: range, name: str) -> int:
 
 
 def _pack(sliced: dict[bytes, SlicedTensor]) -> tuple[bytes, bytes]:
-    """Returns a description of the tensors, as compressed JSON, and their boxes end to end.
-
-    Objects for each slice would be millions on the committing rank, which would then spend most
-    of its time in the garbage collector.
-    """
+    """Returns a receipt's `sliced` and `boxes`."""
     described = [
         (key.decode(), one.dtype.as_datatype_enum, one.shape, len(one.boxes))
         for key, one in sliced.items()
@@ -222,9 +229,8 @@ def _unpack(receipts: list[Receipt]) -> Iterator[tuple[int, bytes, int, Shape, B
             start = stop
 
 
-def _merge(receipts: list[Receipt]) -> NewEntries:
+def _merge(receipts: list[Receipt]) -> NewIndex:
     """One index's entries. Every element of every tensor must come from exactly one rank."""
-    merged, first_shard = NewEntries(), 0
     sliced: dict[bytes, list[BoxArray]] = defaultdict(list)
     owners: dict[bytes, int] = {}
     kinds: dict[bytes, tuple[int, Shape, int]] = {}
@@ -238,23 +244,22 @@ def _merge(receipts: list[Receipt]) -> NewEntries:
     for rank, key, dtype, shape, boxes in _unpack(receipts):
         check_alike(key, dtype, shape, rank)
         sliced[key].append(boxes)
+    parts, repeated, first_row, first_shard = [], [], 0, 0
     for receipt in receipts:
-        rank, entries, first_row = receipt.rank, receipt.entries, len(merged.keys)
-        shards = [first_shard + number for number in range(len(receipt.shard_ids))]
-        merged.extend(entries, map(shards.__getitem__, entries.shards))
-        first_shard += len(shards)
-        # A slice's key starts with NUL, and it is checked with the rest of its tensor.
-        for row in reversed([row for row, key in enumerate(entries.keys) if key[0]]):
-            key, shape = entries.keys[row], entries.shapes[row]
-            check_alike(key, entries.dtypes[row], shape, rank)
+        rank, keys = receipt.rank, receipt.entries.keys
+        for row, dtype, shape in receipt.whole:
+            check_alike(key := keys[row], dtype, shape, rank)
             if owners.setdefault(key, rank) != rank:
                 if 0 not in shape:
                     cause = f"ranks {owners[key]} and {rank} both wrote it; only one may"
                     raise errors.InvalidArgumentError(cause, tensor=key.decode())
-                merged.remove(first_row + row)
+                repeated.append(first_row + row)
+        parts.append((receipt.entries, first_shard))
+        first_row, first_shard = first_row + len(keys), first_shard + len(receipt.shard_ids)
     for key in owners.keys() & sliced.keys():
         if any(map(len, sliced.pop(key))):
             cause = f"rank {owners[key]} wrote all of it, and another wrote a slice"
             raise errors.InvalidArgumentError(cause, tensor=key.decode())
-    merged.list_slices((key, *kinds[key][:2], np.concatenate(sliced[key])) for key in sliced)
-    return merged
+    lists = NewEntries()
+    lists.list_slices((key, *kinds[key][:2], np.concatenate(sliced[key])) for key in sliced)
+    return NewIndex([*parts, (lists.pack(), 0)], repeated)

@@ -171,14 +171,15 @@ class Writer(BaseWriter):
     def _hand_over(self) -> None:
         entries = self._tensors.data.entries
         list_slices(entries, self._tensors.sliced)
+        index = entries.sort()
         self._transaction.publish(
             self._urls,
             self._count,
-            lambda ids, count: entries.encode(ids, count, self._metadata),
+            lambda ids, count: index.encode(ids, count, self._metadata),
             are_fresh=len(self._urls) == 1 and not self._has_attachment,
         )
         if is_logged():
-            log_done("Saved", self.prefix, entries.stored_size(), self._started)
+            log_done("Saved", self.prefix, index.stored_size(), self._started)
 
 
 def _abort(process: int, data: DataFiles, transaction: Transaction) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from tffs.checkpoint.formats.crc import mask
 from tffs.checkpoint.formats.slices import encode_slices
 from tffs.checkpoint.formats.wire import bounds_of, encode_varints, join, pointer
 from tffs.checkpoint.tensors.boxes import BoxArray, check_cover
-from tffs.checkpoint.tensors.dtypes import Array, Shape
+from tffs.checkpoint.tensors.dtypes import Shape
 from tffs.ops import Bytes
 
 _SAVE_ID_SIZE = 16
@@ -48,15 +48,70 @@ def _int64s() -> "array[int]":
     return array("q")
 
 
-class _Sorted(NamedTuple):
-    """The columns as the C loops take them, still unordered, and their order in the table."""
+class PackedEntries(NamedTuple):
+    """Entries in the buffers that the C loops take, which is also how a rank sends them."""
 
-    order: Array
-    entries: Array
-    shards: Array
-    dims: Array
+    keys: tuple[bytes, ...]
+    entries: bytes
+    dims: bytes
     extras: bytes
-    extra_bounds: Array
+    extra_bounds: bytes
+
+
+class NewIndex:
+    """Sorted entries, which lack only the ids of their data files.
+
+    Each part comes with the position of its first data file. `left_out` are rows of the joined
+    parts, and the keys of all others must be unique.
+    """
+
+    def __init__(
+        self, parts: Sequence[tuple[PackedEntries, int]], left_out: Collection[int] = ()
+    ) -> None:
+        self._parts = parts
+        self._keys = keys = [b"", *chain.from_iterable(part.keys for part, _ in parts)]
+        order = np.fromiter(sorted(range(len(keys)), key=keys.__getitem__), np.int64, len(keys))
+        self._order = order[~np.isin(order - 1, [*left_out])] if left_out else order
+
+    def stored_size(self) -> int:
+        """Returns the size of the data files."""
+        size = 0
+        for part, _ in self._parts:
+            entries = np.frombuffer(part.entries, ENTRY)
+            ends = np.zeros(entries["shard"].max(initial=0) + 2, np.int64)  # The last is for -1.
+            np.maximum.at(ends, entries["shard"], entries["offset"] + entries["size"])
+            size += int(ends.sum())
+        return size
+
+    def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
+        """The index file, with a fresh save id."""
+        header = messages.new(
+            "BundleHeader",
+            num_shards=shard_count,
+            version={"producer": 1},
+            save_id=os.urandom(_SAVE_ID_SIZE),
+            metadata=metadata,
+        ).SerializeToString()
+        room = sum(13 * len(part.dims) // 8 + len(part.extras) for part, _ in self._parts)
+        values = np.empty(len(header) + 64 * len(self._keys) + room, np.uint8)
+        values.data[: len(header)] = header
+        bounds = np.zeros(len(self._keys) + 1, np.int64)
+        bounds[1] = len(header)
+        ids, row = np.array([*shard_ids, 0]), 1
+        for part, first_shard in self._parts:
+            entries = np.frombuffer(bytearray(part.entries), ENTRY)
+            entries["shard"] = ids[first_shard:][entries["shard"]]
+            lib.encode_entries(
+                pointer(entries, "Entry"),
+                len(entries),
+                pointer(part.dims, "int64_t"),
+                pointer(part.extras),
+                pointer(part.extra_bounds, "int64_t"),
+                pointer(values),
+                pointer(bounds[row:], "int64_t"),
+            )
+            row += len(entries)
+        return table.build(self._keys, values, bounds, self._order)
 
 
 @dataclass
@@ -75,12 +130,7 @@ class NewEntries:
     """Serialised `EntryExtras`, by key."""
 
     def __post_init__(self) -> None:
-        self._sorted: _Sorted | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Equal shapes become one tuple, which a process that loads thousands of these needs."""
-        shared = {shape: shape for shape in self.shapes}
-        return vars(self) | {"_sorted": None, "shapes": [shared[shape] for shape in self.shapes]}
+        self._sorted: tuple[int, NewIndex] | None = None
 
     def append(
         self,
@@ -103,7 +153,7 @@ class NewEntries:
         if extras:
             self.extras[key] = extras
 
-    def extend(self, other: "NewEntries", shards: Iterable[int]) -> None:
+    def extend(self, other: "NewEntries", shards: list[int]) -> None:
         """Appends the entries of `other`, with these shards in place of their own."""
         self.keys += other.keys
         self.dtypes += other.dtypes
@@ -120,11 +170,6 @@ class NewEntries:
         extras = self.extras.get(self.keys[row], b"")
         self.append(key, self.dtypes[row], self.shapes[row], *place, extras)
 
-    def remove(self, row: int) -> None:
-        """Removes an entry, but not the extras of its key."""
-        del self.keys[row], self.dtypes[row], self.shapes[row], self.shards[row]
-        del self.offsets[row], self.sizes[row], self.checksums[row]
-
     def list_slices(self, tensors: Iterable[tuple[bytes, int, Shape, BoxArray]]) -> None:
         """Appends the entry that lists each tensor's slices, which must cover it exactly."""
         lists: dict[tuple[Shape, bytes], bytes] = {}  # A model's layers tend to be cut alike.
@@ -135,57 +180,25 @@ class NewEntries:
                     check_cover(shape, boxes)
             self.append(key, dtype, shape, extras=lists.setdefault((shape, listed), listed))
 
-    def stored_size(self) -> int:
-        """Returns the size of the data files."""
-        shards = np.fromiter(self.shards, np.int64, len(self.shards))
-        ends = np.zeros(shards.max(initial=0) + 2, np.int64)  # The last is for shard -1.
-        np.maximum.at(ends, shards, np.add(self.offsets, self.sizes, dtype=np.int64))
-        return int(ends.sum())
-
-    def sort(self) -> None:
-        """Does the slow part of `encode`, which is redone only if entries were added since."""
+    def pack(self) -> PackedEntries:
         count = len(self.keys)
-        if self._sorted is not None and len(self._sorted.entries) == count:
-            return
-        order = table.sort_order([b"", *self.keys])  # The header comes first.
-        shards = np.fromiter(self.shards, np.int32, count)
         entries = np.zeros(count, ENTRY)
         entries["dtype"] = np.fromiter(self.dtypes, np.int32, count)
+        entries["shard"] = np.fromiter(self.shards, np.int32, count)
+        entries["rank"] = np.fromiter(map(len, self.shapes), np.int32, count)
         entries["offset"] = self.offsets
         entries["size"] = self.sizes
-        entries["checksum"] = np.where(shards < 0, 0, mask(np.asarray(self.checksums)))
-        entries["rank"] = np.fromiter(map(len, self.shapes), np.int32, count)
+        entries["checksum"] = np.where(entries["shard"] < 0, 0, mask(np.asarray(self.checksums)))
         dims = np.fromiter(chain.from_iterable(self.shapes), np.int64)
         extras = list(map(self.extras.get, self.keys, repeat(b"")))
-        self._sorted = _Sorted(order, entries, shards, dims, join(extras), bounds_of(extras))
+        buffers = entries.tobytes(), dims.tobytes(), join(extras), bounds_of(extras).tobytes()
+        return PackedEntries(tuple(self.keys), *buffers)
 
-    def encode(self, shard_ids: Sequence[int], shard_count: int, metadata: bytes) -> bytearray:
-        """The index file, with a fresh save id. Keys must be unique."""
-        self.sort()
-        assert self._sorted is not None
-        keys, (order, entries, shards, dims, extras, extra_bounds) = self.keys, self._sorted
-        entries["shard"] = np.array([*shard_ids, 0])[shards]
-        header = messages.new(
-            "BundleHeader",
-            num_shards=shard_count,
-            version={"producer": 1},
-            save_id=os.urandom(_SAVE_ID_SIZE),
-            metadata=metadata,
-        ).SerializeToString()
-        values = np.empty(len(header) + 64 * len(keys) + 13 * len(dims) + len(extras), np.uint8)
-        values.data[: len(header)] = header
-        bounds = np.zeros(len(keys) + 2, np.int64)
-        bounds[1] = len(header)
-        lib.encode_entries(
-            pointer(entries, "Entry"),
-            len(keys),
-            pointer(dims, "int64_t"),
-            pointer(extras),
-            pointer(extra_bounds, "int64_t"),
-            pointer(values),
-            pointer(bounds[1:], "int64_t"),
-        )
-        return table.build([b"", *keys], values, bounds, order)
+    def sort(self) -> NewIndex:
+        """The slow part of building the index. It is redone only if entries were added since."""
+        if self._sorted is None or self._sorted[0] != len(self.keys):
+            self._sorted = len(self.keys), NewIndex([(self.pack(), 0)])
+        return self._sorted[1]
 
 
 def renumbered(

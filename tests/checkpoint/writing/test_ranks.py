@@ -1,5 +1,6 @@
 """Saves by many processes."""
 
+import gc
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tests.faults import processes
 from tests.faults.scenarios import on_local_disk, read_version, tensors, unreferenced_files
+from tests.support.oracle import assert_all_same, tf_read_all
 from tffs import checkpoint, errors, gfile
 from tffs.checkpoint.formats import paths, probing
 from tffs.checkpoint.objects.tree import flatten_tree
@@ -195,3 +197,36 @@ def test_a_rank_among_many_needs_only_the_files_of_its_own_part(tmp_path):
         reader.plan_boxes([("a", Box((2, 0), (10, 12))), ("b", Box((0, 2), (12, 10)))])
         with pytest.raises(errors.NotFoundError, match="data file is missing"):
             reader.plan_boxes([("a", Box((1, 1), (2, 2)))])
+
+
+def test_an_uneven_mesh_with_replicas_restores_onto_other_ranks(tf, tmp_path):
+    """Two copies of a 5 x 4 mesh take turns at the tensors. The last row of ranks holds nothing."""
+    whole = {f"w{n}": np.arange(7.0 * (9 + n)).reshape(7, -1) + n for n in range(5)}
+    save, receipts = ShardedSave(tmp_path / "m", 40), []
+    for rank in range(40):
+        copy, row, column = np.unravel_index(rank, (2, 5, 4))
+        with save.writer(rank) as writer:
+            writer.add("empty", np.ones((0, 3)))
+            for name, values in list(whole.items())[copy::2]:
+                start = min(2 * row, 7), min(4 * column, values.shape[1])
+                block = values[start[0] : start[0] + 2, start[1] : start[1] + 4]
+                writer.add_slice(name, block, full_shape=values.shape, start=start)
+            writer.add(f"rank{rank}", rank)
+        receipts.append(pickle.loads(pickle.dumps(writer.receipt)))
+    own = {f"rank{rank}": np.array(rank) for rank in range(40)}
+    expected = whole | own | {"empty": np.ones((0, 3))}
+    assert_all_same(tf_read_all(tf, save.commit(receipts)), expected)
+    assert_all_same(checkpoint.load(save.prefix), expected)
+    with checkpoint.load_checkpoint(save.prefix) as reader:
+        for first in range(0, 9, 3):
+            part = reader.get_slice("w4")[first : first + 3, 3:]
+            np.testing.assert_array_equal(part, whole["w4"][first : first + 3, 3:])
+
+
+def test_a_receipt_gives_the_garbage_collector_no_object_for_each_slice(ram_url):
+    with ShardedSave(f"{ram_url}/m", 2).writer(0) as writer:
+        for number in range(1000):
+            writer.add_slice(f"w{number}", [1.0], full_shape=[2], start=[0])
+    message, before = pickle.dumps(writer.receipt), len(gc.get_objects())
+    receipt = pickle.loads(message)
+    assert len(gc.get_objects()) - before < 100 and receipt == writer.receipt
