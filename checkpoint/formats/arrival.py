@@ -11,7 +11,7 @@ from tffs.checkpoint.formats import listing, paths, registry
 from tffs.checkpoint.formats.state import STATE_FILE_NAME
 from tffs.checkpoint.formats.step_folders import COMMIT_MARKER, STEP_METADATA
 
-_SHARD_LISTS = ".safetensors.index.json", ".bin.index.json", ".weights.json"
+_SHARD_LISTS = [end for one in registry.FORMATS for end in one.suffixes if end.endswith(".json")]
 _SEALS = *paths.SAVED_MODEL_FILES, STEP_METADATA
 
 

@@ -14,15 +14,14 @@ from tffs.checkpoint.formats.window import Window
 from tffs.registry import filesystem_for
 
 _MAX_PROBED_FILES = 100  # Of those whose names do not suggest a checkpoint.
+_MAX_UNNAMED_FILES = 20  # Each is read, to see if it is of another format than TensorFlow's.
 _NUMBERED = re.compile(r"(.*)-([0-9]{1,30})", re.DOTALL)
 _NOT_TABLES = re.compile(
     r"\.(?:json|txt|md|py|ya?ml|csv|log|model|png|jpe?g|distcp)\Z|tfevents"
     r"|\A\.(?:git|tffs-)|\A(?:LICENSE|README)"
 )
 _ANY_FORMAT = re.compile(r"\.(?:ckpt|pkl|pth?\.tar)\Z|\Acheckpoint_[0-9]+\Z")
-_USUAL_NAMES = {
-    name for f in registry.FORMATS if f is not registry.ORBAX for name in f.folder_files
-}
+_USUAL_NAMES = {name for f in registry.FORMATS if not f.is_folder for name in f.folder_files}
 
 
 class Source(NamedTuple):
@@ -136,6 +135,25 @@ def find_other_formats(directory: str, children: Mapping[str, bool]) -> list[Sou
 
     filesystem_for(directory).run_requests(probe, unsure)
     return [source for source in found.values() if source and source.format.module]
+
+
+def by_usual_name(directory: str, children: Mapping[str, bool]) -> Source | None:
+    """Returns the checkpoint that a folder stands for, by the table's `folder_files`."""
+    for format in registry.FORMATS:
+        for name in format.folder_files:
+            url = uri.join(directory, name)
+            # A web server lists nothing, and still has the file.
+            if children.get(name) is False if children else probing.is_file(url):
+                return Source(directory if format.is_folder else url, file_format=format)
+    return None
+
+
+def find_unnamed(directory: str, children: Mapping[str, bool]) -> list[Source]:
+    """As `find_other_formats`, among the first few files whose names suggest no format."""
+    names = [name for name in file_names(children) if not (is_part(name) or registry.by_name(name))]
+    urls = [uri.join(directory, name) for name in names[:_MAX_UNNAMED_FILES]]
+    found = filesystem_for(directory).run_requests(by_content, urls)
+    return [source for source in found if source and source.format.module]
 
 
 def is_part(name: str) -> bool:

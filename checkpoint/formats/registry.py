@@ -25,6 +25,8 @@ class Format(NamedTuple):
     """Its name within this package. None if tffs does not read the format."""
     folder_files: tuple[str, ...] = ()
     """A folder that holds a file of one of these names stands for that file."""
+    is_folder: bool = False
+    """Whether the checkpoint is that folder itself, which `step_folders` recognises."""
     part_name: str | None = None
     """A regular expression for the name of a file that is only a part of a checkpoint."""
     is_writable: bool = False
@@ -77,7 +79,7 @@ FORMATS = (
         "a safetensors file",
         (".safetensors", ".safetensors.index.json", ".sft"),
         rb'.{4}\0{4}\{|\s*\{.*"weight_map".*\.safetensors"',
-        module="safetensors",
+        module="safetensors.store",
         folder_files=("model.safetensors", "model.safetensors.index.json"),
         part_name=r"-[0-9]{5}-of-(?!00001)[0-9]{5}\.safetensors\Z",
         is_writable=True,
@@ -145,13 +147,13 @@ FORMATS = (
         rb"(?:[\x81-\x8f]|\xde..)(?:[\xa1-\xbf]|\xd9.)[ -~]|(?:\xc7.|\xc8..|\xc9.{4})\x01\x93",
         module="flax",
     ),
-    # Its `Source` is the folder, which `step_folders` recognises.
     ORBAX := Format(
         "orbax",
         "an Orbax checkpoint",
         module="orbax.store",
         extra="orbax",
         folder_files=("_CHECKPOINT_METADATA", "_METADATA"),
+        is_folder=True,
     ),
     ZIP,
     GZIP,

@@ -10,7 +10,6 @@ from tffs.checkpoint.formats.state import STATE_FILE_NAME, read_latest
 from tffs.checkpoint.reading.suggestions import mention, nothing_at
 from tffs.registry import filesystem_for, mounted_at
 
-_MAX_PROBED = 20
 _MAX_MOVED_DEPTH = 16
 _MAX_QUOTED = 1000
 
@@ -227,34 +226,15 @@ def _by_listing(directory: str) -> Source | None:
     """
     children = probing.children(directory)
     files = listing.sort_files(children)
-    usual = _by_usual_name(directory, children)
+    usual = listing.by_usual_name(directory, children)
     if usual and not (files.indexes or files.metas):
         return usual
     if source := _only(directory, find_checkpoints(directory, children)) or usual:
         return source
-    # A web server lists nothing, and still has the file.
-    for format in () if children else registry.FORMATS:
-        for url in (uri.join(directory, name) for name in format.folder_files if format.module):
-            if probing.is_file(url):
-                return _by_usual_name(directory, {uri.split(url)[1]: False})
     found = listing.find_other_formats(directory, children)
     if not found and (source := step_folders.find(directory, children)):
         return source
-    if not found:
-        names = (name for name in listing.file_names(children) if not listing.is_part(name))
-        unknown = [name for name in names if not registry.by_name(name)]
-        probed = (listing.by_content(uri.join(directory, name)) for name in unknown[:_MAX_PROBED])
-        found = [source for source in probed if source and source.format.module]
-    return _only(directory, found)
-
-
-def _by_usual_name(directory: str, children: dict[str, bool]) -> Source | None:
-    for format in registry.FORMATS:
-        for name in format.folder_files:
-            if children.get(name) is False:
-                url = directory if format is registry.ORBAX else uri.join(directory, name)
-                return Source(url, file_format=format)
-    return None
+    return _only(directory, found or listing.find_unnamed(directory, children))
 
 
 def _at_prefix(url: str) -> Source | None:
