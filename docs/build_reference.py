@@ -42,7 +42,7 @@ INTERNAL = {
     "FilesystemConformance": "payload",
     "ObjectGraph": "attributes edges paths_avoiding",
     "RankWriter": "reuse",
-    "Receipt": "entries save_id shard_ids sliced",
+    "Receipt": "boxes entries save_id shard_ids sliced whole",
     "Restored": "copy origin",
     "Retention": "judge ranked reason",
     "SavedCheckpoint": "source stamp",

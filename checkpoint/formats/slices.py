@@ -61,9 +61,9 @@ class Cut:
         self._extents = numbers[: 2 * rank * count].reshape(count, rank, 2).T.copy()
         (starts, lengths), sizes = self._extents, np.array(shape, np.int64)[:, None]
         self._stops = starts + np.where(lengths == lib.WHOLE_AXIS, sizes, lengths)
-        misfits = (starts < 0) | (lengths < lib.WHOLE_AXIS) | (self._stops < starts)
-        if (misfits := misfits | (self._stops > sizes)).any():
-            [(_, box), *_] = self._take(misfits.any(axis=0))
+        misfits = (starts < 0) | (self._stops < starts) | (self._stops > sizes)
+        if misfits.any():
+            [(_, box), *_] = self._take(np.logical_or.reduce(misfits))
             raise damaged(f"slice {box} does not fit shape {list(shape)}")
 
     def slices(self, name: bytes, near: Selection | None = None) -> list[tuple[bytes, Box]]:
@@ -71,7 +71,7 @@ class Cut:
         if near is None:
             chosen = self._all
         else:
-            low, high = np.array([[[r.start] for r in near], [[r.stop] for r in near]], np.int64)
+            low, high = np.array([[r.start for r in near], [r.stop for r in near]])[..., None]
             chosen = self._take(((self._extents[0] < high) & (self._stops > low)).all(axis=0))
         start = _start_of_key(name)
         return [(start + end, box) for end, box in chosen]

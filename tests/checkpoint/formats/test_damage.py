@@ -76,6 +76,12 @@ def test_bad_slices(tmp_path, listed, stored, message):
     assert [fault.tensor for fault in checkpoint.verify(prefix)] == ["w"]
 
 
+def test_a_scalar_that_is_listed_in_many_slices(tmp_path):
+    entries = {b"w": entry(4, [], slices=[[]] * 20), b"\0w\0\1\0": entry(4, [], b"x")}
+    with pytest.raises(errors.DataLossError, match="stored twice"):
+        checkpoint.load_checkpoint(bundle(tmp_path / "m", entries, b"x")).get_slice("w")[()]
+
+
 def test_the_covered_part_of_a_tensor_with_a_gap_reads(tmp_path):
     stored = checkpoint.load_checkpoint(
         sliced_vector(tmp_path / "m", 6, [(0, 2), (5, 1)])
