@@ -20,6 +20,7 @@ _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _RESERVED_AHEAD = 256 << 20
 _IN_FLIGHT_SIZE = 64 << 20
 _PART_SIZE = 4 << 20
+_FIRST_PART_SIZES = 256 << 10, _PART_SIZE  # The disk is idle until the first parts are full.
 _LARGE_SIZE, _LARGE_PART_SIZE = 128 << 20, 16 << 20  # Each part may wait twice for the GIL.
 
 
@@ -147,14 +148,14 @@ class Upload:
         self._syncs = self._may_go_direct = False
 
     def part_size(self, number: int) -> int:
-        return self._part_size if number else 256 << 10
+        return _FIRST_PART_SIZES[number] if number < len(_FIRST_PART_SIZES) else self._part_size
 
     def write_part(self, number: int, offset: int, data: memoryview, last: bool) -> None:
         if self.concurrency == 1:
             _write_all(self._descriptor, data)
             return
         if not last:
-            self._prepare(number, offset + len(data))
+            self._prepare(offset + len(data))
         else:
             self._size = offset + len(data)
             if self._is_direct and (tail := len(data) % mmap.PAGESIZE):
@@ -179,14 +180,17 @@ class Upload:
             if self._is_new:
                 os.unlink(self._path)
 
-    def _prepare(self, number: int, stop: int) -> None:
-        """Starts direct I/O, and allocates ahead: writes that extend a file run one at a time."""
+    def _prepare(self, stop: int) -> None:
+        """Starts direct I/O, and allocates ahead: writes that extend a file run one at a time.
+
+        Allocating waits for the writes in flight, so it precedes the first.
+        """
         with self._preparing:
             if self._may_go_direct:
                 self._may_go_direct = False
                 with contextlib.suppress(OSError):  # Not every filesystem takes O_DIRECT.
                     self._set_direct(True)
-            if number and self._is_direct and self._reserved < stop < self._expected_size:
+            if self._is_direct and self._reserved < stop < self._expected_size:
                 self._reserved = min(stop + _RESERVED_AHEAD, self._expected_size)
                 lib.reserve_blocks(self._descriptor, self._reserved)
 

@@ -30,3 +30,14 @@ def test_waiting_for_our_own_work_does_not_count(monkeypatch):
     assert not gil.is_contended()
     gil.note_wait(0.011)
     assert gil.is_contended()
+
+
+def test_a_thread_stops_giving_way_once_that_has_cost_a_long_wait(monkeypatch):
+    sleeps = []
+    clock = SimpleNamespace(monotonic=lambda: 100 + 0.005 * len(sleeps), sleep=sleeps.append)
+    monkeypatch.setattr(gil, "time", clock)
+    monkeypatch.setattr(gil, "_contended_until", 0.0)
+    monkeypatch.setattr(gil, "_kept", deque())
+    gil.give_way()
+    gil.give_way()
+    assert len(sleeps) == 1

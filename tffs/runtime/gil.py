@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 _LONG_WAIT_SECONDS = 0.004
 _REMEMBERED_SECONDS = 0.05
+_BRIEF_SLEEP_SECONDS = 1e-5
 _contended_until = 0.0
 _kept: deque[tuple[float, float]] = deque(maxlen=256)
 """When each recent use of `keeping` ended, and the CPU seconds that it took."""
@@ -25,6 +26,17 @@ def note_wait(seconds: float) -> None:
         own = sum(cpu for ended, cpu in _kept.copy() if ended > now - seconds)
         if seconds - own > _LONG_WAIT_SECONDS:
             _contended_until = now + _REMEMBERED_SECONDS
+
+
+def give_way() -> None:
+    """Lets a thread that has just been woken run, unless the GIL is contended.
+
+    While every CPU is busy, that thread would otherwise wait out the caller's time slice.
+    """
+    if not is_contended():
+        started = time.monotonic()
+        time.sleep(_BRIEF_SLEEP_SECONDS)
+        note_wait(time.monotonic() - started)
 
 
 @contextlib.contextmanager

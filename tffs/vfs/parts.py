@@ -7,7 +7,7 @@ from typing import IO, Self
 
 from tffs import errors
 from tffs.ops import Bytes, FileStatistics, Upload
-from tffs.runtime import buffers, memory, parallel, threads
+from tffs.runtime import buffers, gil, memory, parallel, threads
 
 
 class PartWriter:
@@ -158,6 +158,7 @@ class PartWriter:
             limit = max(1, min(self._concurrency, memory.UPLOAD_BUDGET // next_size - 1))
             self._wait_until(limit - 1)
             self._senders.submit(partial(self._send, self._number, self._offset, self._buffer))
+            gil.give_way()  # The storage may be idle until the sender runs.
 
     def _send_held_parts(self) -> None:
         offset = 0
