@@ -144,7 +144,8 @@ class Increment:
         every = [part for cut in parts.values() for part in cut]
         self._is_on_device = any(part.is_on_device for part in every)
         largest_first = sorted(every, key=lambda part: -part.size)
-        comparisons = [partial(part.compare, base.payloads.get(part.key)) for part in largest_first]
+        payloads, base_files = base.describe(part.key for part in every)
+        comparisons = [partial(part.compare, payloads.get(part.key)) for part in largest_first]
         parallel.run(comparisons, 1 if self._is_on_device else parallel.cpu_count())
         if all(part.has_changed for part in every):
             parts, every = {}, []
@@ -155,7 +156,7 @@ class Increment:
             if cut[0].key != (key := key_of(place.name)):
                 tensor = SlicedTensor(cut[0].dtype, _full_shape(place, values[place]))
                 self.sliced.setdefault(key, tensor).boxes += [part.box for part in cut]
-        self._files = self._reusable(base.files, every)
+        self._files = self._reusable(base_files, every)
         reused = {part for file in self._files for part in file.parts}
         size = max(_MIN_FILE_SIZE, sum(part.size for part in every) // max(1, self._wanted_files))
         self._files += self._grouped([part for part in every if part not in reused], size)

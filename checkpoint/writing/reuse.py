@@ -8,14 +8,16 @@ index recorded when the file was uploaded.
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths
-from tffs.checkpoint.formats.bundle.index import LARGE_SIZE, Entry
+from tffs.checkpoint.formats.bundle.index import LARGE_SIZE, Entry, Index
 from tffs.checkpoint.formats.bundle.layout import ALIGNMENT
 from tffs.checkpoint.formats.bundle.store import BundleCheckpoint
 from tffs.checkpoint.reading import sources
@@ -62,9 +64,39 @@ class BaseFile(NamedTuple):
         return last.offset + last.size
 
 
-class Base(NamedTuple):
-    payloads: dict[bytes, Payload]
-    files: list[BaseFile]
+@dataclass
+class Base:
+    prefix: str
+    index: Index | None = None
+    """None if there is nothing to build on."""
+
+    def describe(self, keys: Iterable[bytes]) -> tuple[dict[bytes, Payload], list[BaseFile]]:
+        """Returns the payloads under these keys, and the files that hold nothing else.
+
+        A rank asks for a few hundred of what may be millions.
+        """
+        if (index := self.index) is None or index.byte_order != "<":
+            return {}, []
+        payloads, keys = {}, sorted(keys)
+        by_shard: dict[int, dict[int, Payload]] = {}
+        for key, row in zip(keys, index.find(keys), strict=True):
+            if row is not None and (entry := index.entry(row)).size >= LARGE_SIZE:
+                with contextlib.suppress(errors.DataLossError):  # Then the tensor is written.
+                    extras = index.extras(row)
+                    sums = extras.chunk_size, extras.running_crcs, extras.digest
+                    payloads[key] = Payload(entry, index.shape(row), *sums, extras.file_version)
+                    by_shard.setdefault(entry.shard, {})[entry.offset] = payloads[key]
+        tiled = {shard: held for shard, held in by_shard.items() if _is_tiled(held)}
+        entries = index.entries
+        inside = entries[np.isin(entries["shard"], [*tiled]) & (entries["size"] > 0)]
+        places = inside[["shard", "offset"]].tolist()
+        with_more = {shard for shard, offset in places if offset not in tiled[shard]}
+        url_of = partial(paths.data_url, self.prefix)
+        return payloads, [
+            BaseFile(url_of(shard, index.shard_count), dict(sorted(held.items())))
+            for shard, held in tiled.items()
+            if shard not in with_more
+        ]
 
 
 def begin_on(path: str, prefix: str, begin: Callable[[], Transaction]) -> tuple[Transaction, Base]:
@@ -83,44 +115,22 @@ def read_base(path: str, prefix: str) -> Base:
             store = BundleCheckpoint(path, verify=False)
         except errors.NotFoundError:
             if path == prefix:
-                return Base({}, [])
+                return Base(path)
             path = paths.absolute(sources.resolve(path).prefix)
             store = BundleCheckpoint(path, verify=False)
         with contextlib.closing(store):
-            return _describe(path, store)
+            return Base(path, store.index)
     except errors.TffsError as error:
         _log.warning("Saving all of %s, as its base cannot be read: %s", uri.redact(prefix), error)
-        return Base({}, [])
+        return Base(path)
 
 
-def _describe(prefix: str, store: BundleCheckpoint) -> Base:
-    index, payloads = store.index, {}
-    entries = index.entries
-    by_shard: dict[int, dict[int, Payload]] = {}
-    if index.byte_order != "<":
-        return Base({}, [])
-    for row in (entries["size"] >= LARGE_SIZE).nonzero()[0].tolist():
-        entry, extras = index.entry(row), index.extras(row)
-        sums = extras.chunk_size, extras.running_crcs, extras.digest
-        payload = Payload(entry, index.shape(row), *sums, extras.file_version)
-        payloads[index.key(row)] = payload
-        by_shard.setdefault(entry.shard, {})[entry.offset] = payload
-    is_small = (entries["size"] < LARGE_SIZE) & (entries["slice_count"] == 0)
-    with_small = set(entries["shard"][is_small].tolist())
-    files = [
-        BaseFile(paths.data_url(prefix, shard, index.shard_count), dict(sorted(held.items())))
-        for shard, held in by_shard.items()
-        if shard not in with_small
-    ]
-    return Base(payloads, [file for file in files if _is_tiled(file.payloads.values())])
-
-
-def _is_tiled(payloads: Iterable[Payload]) -> bool:
+def _is_tiled(by_offset: dict[int, Payload]) -> bool:
     end = 0
-    for payload in payloads:
-        if not payload.digest or payload.entry.offset != end + -end % ALIGNMENT:
+    for offset, payload in sorted(by_offset.items()):
+        if not payload.digest or offset != end + -end % ALIGNMENT:
             return False
-        end = payload.entry.offset + payload.entry.size
+        end = offset + payload.entry.size
     return True
 
 

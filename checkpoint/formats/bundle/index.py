@@ -82,9 +82,9 @@ class Index:
             return self._slices.key(row + 1)
         return encode_name(self.names[row - self.first_named])
 
-    def find_slices(self, keys: Iterable[bytes]) -> Iterator[int | None]:
-        """Yields the row of each slice's key, or None. It is fastest for keys in order."""
-        rows, row = range(self.first_named), -1
+    def find(self, keys: Iterable[bytes]) -> Iterator[int | None]:
+        """Yields the row of each key, or None. It is fastest for keys in order."""
+        rows, row = range(len(self.entries)), -1
         for key in keys:
             row += 1
             if row not in rows or self.key(row) != key:

@@ -282,7 +282,7 @@ class BundleCheckpoint(OpenCheckpoint):
         listed = self._cut(index.shape(row), index.serialized_extras(row)).slices(
             index.key(row), near
         )
-        rows = index.find_slices(key for key, _ in listed)
+        rows = index.find(key for key, _ in listed)
         return list(zip(rows, (box for _, box in listed), strict=True))
 
     def _find_listed(self) -> tuple[Array, list[str]]:

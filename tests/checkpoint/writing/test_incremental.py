@@ -142,15 +142,16 @@ def test_the_same_bytes_under_another_dtype_or_shape(first, tmp_path):
     assert_holds(checkpoint.save(tmp_path / "b", tensors, base=base), tensors)
 
 
-def test_no_byte_of_a_dropped_or_replaced_tensor_comes_along(root):
+@pytest.mark.parametrize("unchanged", ["ac", "abc"])
+def test_no_byte_of_a_dropped_or_replaced_tensor_comes_along(root, unchanged):
     draw = np.random.default_rng(1)
     tensors = {name: np.frombuffer(draw.bytes(1 << 17), np.uint8) for name in "abcd"}
     base = checkpoint.save(f"{root}/old/model", tensors, base=f"{root}/old/model")
-    kept = {"a": tensors["a"], "b": ~tensors["b"], "c": tensors["c"]}
+    kept = {name: tensors[name] if name in unchanged else ~tensors[name] for name in "abc"}
     assert_holds(checkpoint.save(f"{root}/new/model", kept, base=base), kept)
     with on_local_disk(f"{root}/new") as local:
         stored = b"".join(path.read_bytes() for path in Path(local).iterdir())
-    assert [name for name in tensors if tensors[name][:64].tobytes() in stored] == ["a", "c"]
+    assert [name for name in tensors if tensors[name][:64].tobytes() in stored] == [*unchanged]
 
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "grow", "delete", "link"])
