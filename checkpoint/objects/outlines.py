@@ -61,6 +61,6 @@ def value_of(
             return python_types.rebuild_leaf(one.python_type, array)
         adapter = frameworks.if_loaded(one.python_type.partition(".")[0])
         convert = asked or (adapter.from_numpy if adapter else unmarked)
-        return convert(array) if convert else array
+        return python_types.rebuild_leaf(one.python_type, convert(array) if convert else array)
 
     return build(saved)

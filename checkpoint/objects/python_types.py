@@ -23,11 +23,11 @@ import numpy as np
 from tffs import errors
 from tffs.checkpoint.tensors import dtypes, frameworks
 from tffs.checkpoint.tensors.dtypes import Array
-from tffs.checkpoint.tensors.frameworks.adapter import Saved
+from tffs.checkpoint.tensors.frameworks.adapter import JAX_ARRAY, JAX_WEAK_ARRAY, Saved
 from tffs.checkpoint.tensors.values import Chunked
 
 PLAIN_TYPES = (bool, int, float, complex, str, bytes)
-ARRAY_TYPES = ("", "torch.Tensor", "jax.Array")
+ARRAY_TYPES = ("", "torch.Tensor", JAX_ARRAY, JAX_WEAK_ARRAY)
 """The `python_type`s of values that come back as arrays, and of which framework they were."""
 
 _MAX_TENSOR_RANK = 32
@@ -211,7 +211,8 @@ def rebuild_leaf(python_type: str, array: Array | Saved) -> Any:
         array.python_type = python_type
         return array
     if python_type in ARRAY_TYPES:
-        return array
+        adapter = frameworks.of_tensor(array)
+        return adapter.revive(python_type, array) if adapter else array
     try:
         return _rebuild_leaf(python_type, array)
     except (ValueError, TypeError, ArithmeticError, RuntimeError, AttributeError) as error:

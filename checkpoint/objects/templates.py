@@ -7,7 +7,7 @@ then assembles the result and hands each object its state.
 import copy
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,13 @@ from tffs.checkpoint.objects.keys import Path
 from tffs.checkpoint.objects.python_types import ARRAY_TYPES, take_apart
 from tffs.checkpoint.tensors import boxes, dtypes, frameworks, targets
 from tffs.checkpoint.tensors.dtypes import Array
-from tffs.checkpoint.tensors.frameworks.adapter import Holder, Saved, Situation
+from tffs.checkpoint.tensors.frameworks.adapter import (
+    JAX_ARRAY,
+    JAX_WEAK_ARRAY,
+    Holder,
+    Saved,
+    Situation,
+)
 from tffs.checkpoint.tensors.targets import Part, Target
 
 _Build = Callable[[], Any]
@@ -50,6 +56,7 @@ class Match:
         self._misfits: list[str] = []
         self._overwritten: dict[Hashable, tuple[Path, str]] = {}
         self._ties: list[tuple[Path, str, Path, str]] = []
+        self._variables: dict[int, tuple[Any, Path, str, _Build]] = {}
         self._owned: set[int] = set()
 
     def start(
@@ -83,6 +90,8 @@ class Match:
 
     def _visit(self, template: Any, saved: Saved, place: _Place) -> _Build:
         if holder := holder_of(template):
+            if holder.is_variable and saved.key and (place.in_place or holder.rebuild):
+                return self._variable(template, holder, saved, saved.key, place)
             return self._holder(template, holder, saved, place)
         if _is_tensor(template):
             return self._tensor(template, saved, place)
@@ -93,6 +102,18 @@ class Match:
         ):
             return self._as_saved(template, saved, place)
         return self._container(template, saved, place)
+
+    def _variable(
+        self, template: Any, holder: Holder, saved: Saved, key: str, place: _Place
+    ) -> _Build:
+        """A variable that is in several places is read once, and stays one variable."""
+        if first := self._variables.get(id(template)):
+            _, first_path, first_key, build = first
+            self._ties.append((place.path, key, first_path, first_key))
+            return build
+        build = cache(self._holder(template, holder, saved, place))
+        self._variables[id(template)] = template, place.path, key, build  # Keeps its id in use.
+        return build
 
     def _holder(self, template: Any, holder: Holder, saved: Saved, place: _Place) -> _Build:
         state, load, rebuild = holder.state, holder.load, holder.rebuild
@@ -166,7 +187,11 @@ class Match:
             if not _could_be_array(template, saved):
                 reason = f"a tensor of shape {list(saved.shape)} was saved, not a {python_type}"
                 return self._misfit(place.path, reason)
-            saved = Saved(python_type, key=key)
+            # Of JAX's arrays, only a weak scalar computes as Python's value does.
+            if saved.python_type != JAX_ARRAY and not (
+                saved.python_type == JAX_WEAK_ARRAY and saved.shape
+            ):
+                saved = Saved(python_type, key=key)
         asked = None if holder else self._convert
         unmarked = frameworks.converter(holder.framework) if holder else None
         is_owned = self._claim(template, place)
@@ -184,8 +209,8 @@ class Match:
             return self._misfit(place.path, "the template has a tensor, but none was saved")
         try:
             target = _target_for(template, place.in_place)
-            if saved.python_type not in ARRAY_TYPES and (adapter := frameworks.of_tensor(template)):
-                adapter.check_type(template, saved.python_type)
+            if adapter := frameworks.of_tensor(template):
+                target = adapter.typed(template, target, saved)
             if target.shape != saved.shape:
                 raise errors.InvalidArgumentError(
                     f"it has shape {list(target.shape)}, but {list(saved.shape)} was saved"

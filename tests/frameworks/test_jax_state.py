@@ -138,6 +138,51 @@ def test_nnx_resumes_bit_for_bit(ram_url, how):
     assert type(part["model"]) is nnx.State
 
 
+def test_a_variable_that_two_modules_share_stays_one(ram_url):
+    def modules(*seeds):
+        layers = {seed: nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in seeds}
+        return {name: nnx.Sequential(layers[seed]) for name, seed in zip("ab", seeds, strict=True)}
+
+    prefix = checkpoint.save(f"{ram_url}/m", saved := modules(1, 1))
+    for like in modules(2, 2), nnx.eval_shape(lambda: modules(2, 2)):
+        new = checkpoint.load_tree(prefix, like=like)
+        assert new["a"].layers[0].kernel is new["b"].layers[0].kernel
+        assert values_of(new) == values_of(saved)
+    checkpoint.save(prefix, modules(1, 3))
+    for how in "into", "like":
+        with pytest.raises(errors.InvalidArgumentError, match="saved unequal"):
+            checkpoint.load_tree(prefix, **{how: modules(2, 2)})
+
+
+@pytest.mark.parametrize("how", ["like", "into"])
+@pytest.mark.parametrize("ref", [False, True])
+def test_a_variable_is_restored_as_it_is_stored_not_as_it_is_read(ram_url, how, ref):
+    class Doubled(nnx.Param):
+        def get_value(self, **options):
+            return 2 * super().get_value(**options)
+
+    def state(value):
+        return {"m": nnx.Dict(w=Doubled(jnp.full(2, value), ref=ref))}
+
+    prefix = checkpoint.save(f"{ram_url}/m", state(3.0))
+    new = checkpoint.load_tree(prefix, **{how: state(0.0)})["m"].w
+    assert new.get_value().tolist() == [6, 6]
+    assert isinstance(new.get_raw_value(), jax.Ref) == ref
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_an_array_promotes_as_the_one_that_was_saved(ram_url, shape):
+    weak, strong = jnp.full(shape, 0.1), jnp.full(shape, 0.1, "float32")
+    templates = [weak, strong, jax.eval_shape(lambda: weak), None, [] if shape else 0.0]
+    for saved in weak, strong:
+        prefix = checkpoint.save(f"{ram_url}/m", {"params": {"w": saved}})
+        trees = [checkpoint.load_tree(prefix, like={"params": {"w": one}}) for one in templates]
+        for tree in (*trees, checkpoint.load_tree(prefix, framework="jax")):
+            product = jnp.bfloat16(3) * tree["params"]["w"]
+            assert values_of(product) == values_of(jnp.bfloat16(3) * saved)
+        assert type(checkpoint.load_tree(prefix)["params"]["w"]) is np.ndarray
+
+
 SHARDED = """
 import sys, jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
@@ -160,6 +205,12 @@ for is_host in (True, False):
         doubled = jax.jit(lambda w: 2 * w, donate_argnums=0)(new["w"])
         assert all((one.data == 2 * values[one.index]).all() for one in doubled.addressable_shards)
         assert (new["keys"] == keys).all()
+
+prefix = checkpoint.save(sys.argv[1], {"a": {"w": jax.numpy.full(4, 0.5)}})
+for sharding in (on("x"), on(), on("y").with_memory_kind("pinned_host")):
+    like = {"a": {"w": jax.ShapeDtypeStruct((4,), "float32", sharding=sharding)}}
+    new = checkpoint.load_tree(prefix, like=like)["a"]["w"]
+    assert new.weak_type and new.sharding == sharding and new.tolist() == [0.5] * 4
 """
 
 

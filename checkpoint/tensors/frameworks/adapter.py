@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
 from tffs.checkpoint.tensors.targets import Target
 
+JAX_ARRAY, JAX_WEAK_ARRAY = "jax.Array", "jax.Array:weak"
+"""A weakly typed array takes the dtype of the other operand, as Python's numbers do."""
+
 
 @dataclass(eq=False)
 class Saved:
@@ -67,11 +70,12 @@ class Adapter:
         return None
 
     def revive(self, python_type: str, stored: Any) -> Any:
-        """Reverses `describe`, for anything but an ordinary tensor."""
+        """Reverses `describe`, given what was stored or the tensor that was made of it."""
         return stored
 
-    def check_type(self, tensor: Any, python_type: str) -> None:
-        """Raises if what was saved as `python_type` would mean something else in this template."""
+    def typed(self, tensor: Any, target: Target, saved: Saved) -> Target:
+        """Adapts a template's target to the saved `python_type`, or raises if that does not fit."""
+        return target
 
     def stated_dtype(self, tensor: Any) -> DType | None:
         """Returns the dtype where the array from `to_numpy` cannot tell it."""

@@ -13,10 +13,12 @@ _GRAPH_NODE = getattr(nnx, "Pytree", None) or nnx.Object
 class _Flax(Adapter):
     def holder(self, value: Any) -> Holder | None:
         if isinstance(value, nnx.Variable):
-            if hasattr(type(value), "get_value"):
-                return Holder(value.get_value(), value.set_value, value.replace, is_variable=True)
-            assign = partial(setattr, value, "value")
-            return Holder(value.value, assign, value.replace, is_variable=True)
+            # The raw value, since hooks and subclasses may change what is got and set.
+            if hasattr(type(value), "get_raw_value"):
+                raw, assign = value.get_raw_value(), value.set_raw_value
+            else:
+                raw, assign = value.raw_value, partial(setattr, value, "raw_value")
+            return Holder(raw, assign, value.replace, is_variable=True)
         if isinstance(value, _GRAPH_NODE):
             structure, state = nnx.split(value)
             return Holder(state, partial(nnx.update, value), partial(nnx.merge, structure))

@@ -12,7 +12,13 @@ from tffs import errors
 from tffs.checkpoint.tensors import boxes, dtypes, targets
 from tffs.checkpoint.tensors.boxes import Box
 from tffs.checkpoint.tensors.dtypes import Array, DType, Shape
-from tffs.checkpoint.tensors.frameworks.adapter import Adapter, Holder
+from tffs.checkpoint.tensors.frameworks.adapter import (
+    JAX_ARRAY,
+    JAX_WEAK_ARRAY,
+    Adapter,
+    Holder,
+    Saved,
+)
 from tffs.checkpoint.tensors.targets import Part, Target
 
 _KEY_TYPE = "jax.key:"
@@ -22,6 +28,10 @@ class _Jax(Adapter):
     tensor_types = (jax.Array, jax.ShapeDtypeStruct)
 
     def holder(self, value: Any) -> Holder | None:
+        if hasattr(jax, "Ref") and isinstance(value, jax.Ref):
+            return Holder(
+                value[...], partial(value.__setitem__, ...), jax.new_ref, is_variable=True
+            )
         if not _is_node(value):
             return None
         is_root = iter([False])  # Only the first node that is asked about is opened.
@@ -37,20 +47,27 @@ class _Jax(Adapter):
             return None
         if _is_key(value):
             return f"{_KEY_TYPE}{jax.random.key_impl(value)}", jax.random.key_data(value)
-        return "jax.Array", value
+        return JAX_WEAK_ARRAY if value.weak_type else JAX_ARRAY, value
 
     def revive(self, python_type: str, stored: Any) -> Any:
         if not python_type.startswith(_KEY_TYPE):
-            return stored
+            return _weakened(stored) if python_type == JAX_WEAK_ARRAY else stored
         return jax.random.wrap_key_data(stored, impl=python_type.removeprefix(_KEY_TYPE))
 
-    def check_type(self, tensor: Any, python_type: str) -> None:
-        if python_type.startswith(_KEY_TYPE) and _is_key(tensor):
-            wanted, saved = str(_key_impl(tensor)), python_type.removeprefix(_KEY_TYPE)
-            if wanted != saved:
+    def typed(self, tensor: Any, target: Target, saved: Saved) -> Target:
+        if _is_key(tensor):
+            wanted, found = str(_key_impl(tensor)), saved.python_type.removeprefix(_KEY_TYPE)
+            if saved.python_type.startswith(_KEY_TYPE) and wanted != found:
                 raise errors.InvalidArgumentError(
-                    f"it is a key with impl={wanted!r}, but one with impl={saved!r} was saved"
+                    f"it is a key with impl={wanted!r}, but one with impl={found!r} was saved"
                 )
+            return target
+        # Training often makes a weak array strong, so the template counts only without a record.
+        if saved.python_type in (JAX_ARRAY, JAX_WEAK_ARRAY):
+            is_weak = saved.python_type == JAX_WEAK_ARRAY and saved.dtype is target.dtype
+        else:
+            is_weak = tensor.weak_type and not target.shape
+        return target._replace(result=lambda: _weakened(target.result())) if is_weak else target
 
     def to_numpy(self, tensor: Any) -> Any:
         if _is_key(tensor):
@@ -81,8 +98,6 @@ class _Jax(Adapter):
         sharding, finish = _placement(tensor), _finisher(tensor)
         stored = jax.eval_shape(jax.random.key_data, tensor) if _is_key(tensor) else tensor
         dtype, shape = dtypes.as_dtype(stored.dtype), tuple(stored.shape)
-        if sharding is None and getattr(stored, "weak_type", False) and not shape:
-            return targets.on_host(dtype, shape, lambda array: jax.numpy.asarray(array.item()))
         devices: dict[Box, list[Any]] = defaultdict(list)
         if sharding is None:
             devices[boxes.whole(shape)].append(None)
@@ -124,6 +139,12 @@ class _Shards:
         for device in devices:
             place = device and jax.sharding.SingleDeviceSharding(device, memory_kind=kind)
             self._on_devices.append(jax.device_put(values, place).block_until_ready())
+
+
+def _weakened(array: Any) -> Any:
+    return jax.lax.convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=True, sharding=None
+    )
 
 
 def _is_node(value: Any) -> bool:
