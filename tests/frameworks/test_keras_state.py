@@ -164,6 +164,36 @@ def main(folder):
     with pytest.raises(errors.InvalidArgumentError, match="cannot be told apart"):
         checkpoint.load_tree(checkpoint.save(prefix, adam(loose)), into=other)
 
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        loose = [tf.Variable(np.ones(2, "f")) for _ in range(2)]
+        checkpoint.save(prefix, {"weights": loose, "optimizer": adam(loose, fill=True)})
+        other = adam(loose[::-1])
+        checkpoint.load_tree(prefix, into={"weights": loose, "optimizer": other})
+        assert moments(other) == [2, 1]
+
+    if keras.backend.backend() == "torch":
+        import torch
+
+        class Wrapping(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.inner = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+            def call(self, x, training=False):
+                return self.inner(x, training=training)
+
+        (model := Wrapping())(batch, training=True)
+        (fresh := Wrapping())(batch)
+        checkpoint.load_tree(checkpoint.save(prefix, model), into=fresh)
+        assert torch.equal(fresh(batch), model(batch))
+        assert fresh.inner.module[1].num_batches_tracked == 1
+
+    checkpoint.save(prefix, dict(zip("ab", kernels("ab"), strict=True)))
+    with pytest.raises(errors.InvalidArgumentError, match="saved unequal"):
+        checkpoint.load_tree(prefix, into=dict(zip("ab", kernels("aa"), strict=True)))
+
 
 if __name__ == "__main__":
     main(sys.argv[1])

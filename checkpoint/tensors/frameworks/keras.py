@@ -8,6 +8,7 @@ Any other slot keeps Keras's name for it, which spells out the weight's layer, a
 """
 
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -97,7 +98,20 @@ def _layer_state(layer: Any, seen: set[int]) -> dict[str, Any]:
             values.append(state)
     own = [variable for variable in layer.variables if id(variable) not in seen]
     seen.update(map(id, own))
+    for name, buffer in _buffers(layer).items():
+        if id(buffer) not in seen:
+            seen.add(id(buffer))
+            names.append(name)
+            values.append(buffer)
     return dict(numbered([*map(_variable_name, own), *names], own + values))
+
+
+def _buffers(layer: Any) -> dict[str, Any]:
+    """Keras makes variables of a PyTorch module's parameters, but not of its persistent buffers."""
+    if not isinstance(layer, keras.layers.TorchModuleWrapper):
+        return {}
+    persistent = layer.module.state_dict()
+    return {name: buffer for name, buffer in layer.module.named_buffers() if name in persistent}
 
 
 def _children(layer: Any) -> list[tuple[str, Any]]:
@@ -142,7 +156,7 @@ def _paths_in(state: dict[str, Any], start: str = "") -> dict[int, str]:
 def _paths_among(siblings: Mapping[str, Any]) -> dict[int, str]:
     """As `_paths_in`, for the layers and the loose variables among these values."""
     seen: set[int] = set()
-    kinds = keras.Layer | keras.Variable
+    kinds = keras.Layer, keras.Variable, getattr(sys.modules.get("tensorflow"), "Variable", ())
     found = [one for name in sorted(siblings) for one in _find(siblings[name], name, kinds)]
     layers = {at: _layer_state(one, seen) for at, one in found if isinstance(one, keras.Layer)}
     return _paths_in({at: one for at, one in found if at not in layers} | layers)
