@@ -1,6 +1,8 @@
 """`tffs.fsspec`, under fsspec's own abstract tests and under the libraries that use fsspec."""
 
+import contextlib
 import importlib
+import itertools
 import pickle
 
 import fsspec
@@ -115,6 +117,81 @@ def test_ranges_moves_and_deletions(url):
         fs.rm(f"{root}/f")
     fs.rm(f"{root}/f", recursive=True, maxdepth=1)
     assert fs.find(root) == [f"{root}/f/e/b"]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "options", "places"),
+    [
+        ("d", "f", {"recursive": True, "maxdepth": 1}, "f/a d/b/a f/c"),
+        ("d/*", "d/", {}, "d/a d/b/a d/c"),
+        ("d/*", "d/", {"recursive": True}, "d/a d/b/a d/c"),
+        ("d/", "f/", {"recursive": True}, "f/a f/b/a f/c"),
+        ("d", "d", {"recursive": True}, "d/a d/b/a d/c"),
+        (["d/a", "d/b/a"], ["d/a", "f"], {}, "d/a f d/c"),
+        ("d", "d/b/in", {"recursive": True}, None),
+        ("d", "f", {}, None),
+        (["d"], ["f"], {"recursive": True}, None),
+        (["d/a", "d/b/a"], "f/", {}, None),
+        (["d/a", "d/b/a"], "d/", {}, None),
+        (["d/a", "d/c"], ["d/c", "d/a"], {}, None),
+    ],
+)
+def test_a_move_loses_no_file(url, source, target, options, places):
+    fs, root = fsspec.url_to_fs(url)
+
+    def full(path):
+        return f"{root}/{path}" if isinstance(path, str) else list(map(full, path))
+
+    def holding(names):
+        return dict(zip(full(names.split()), (b"1", b"2", b"3"), strict=True))
+
+    fs.pipe(before := holding("d/a d/b/a d/c"))
+    with contextlib.nullcontext() if places else pytest.raises(errors.FailedPreconditionError):
+        fs.mv(full(source), full(target), **options)
+    assert fs.cat(fs.find(root)) == (holding(places) if places else before)
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz"])
+def test_a_writer_that_fails_leaves_the_old_object(s3_url, name):
+    import pandas as pd
+
+    class Unprintable:
+        def __str__(self):
+            raise KeyError
+
+    fs, url = registered("s3"), f"{s3_url}/{name}"
+    fs.pipe(url, b"old")
+    with pytest.raises(KeyError):
+        pd.DataFrame({"a": [1, 2, Unprintable()]}).to_csv(url, chunksize=1)
+    assert fs.cat(url) == b"old"
+    for opener, mode in itertools.product((fs.open, fsspec.open), "wa"):
+        with pytest.raises(KeyError), opener(url, mode, compression="infer") as file:
+            file.write("torn")
+            raise KeyError
+        assert fs.cat(url) == b"old"
+
+
+@pytest.mark.parametrize("name", ["a.gz", "a.bz2", "a.xz", "a.zip", "a.zst", "a.txt"])
+def test_closing_a_compressed_file_publishes_it(url, name):
+    fs, path = fsspec.url_to_fs(f"{url}/{name}")
+    for mode, content in ("b", b"bytes"), ("t", "text"):
+        with fs.open(path, "w" + mode, compression="infer") as file:
+            file.write(content)
+        with fs.open(path, "r" + mode, compression="infer") as written:
+            assert written.read() == content
+
+
+def test_what_is_written_while_handling_an_error_is_published(s3_url):
+    fs = registered("s3")
+    log = fs.open(f"{s3_url}/log", "wb")
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(fs.pipe, f"{s3_url}/last", b"saved")
+            raise KeyError
+    except KeyError:
+        log.write(b"failed")
+        log.close()
+    assert [fs.cat(f"{s3_url}/{name}") for name in ("last", "log")] == [b"saved", b"failed"]
 
 
 def test_storage_options_apply_to_one_instance_and_survive_pickling(s3_server, s3_url):

@@ -9,11 +9,13 @@ import functools
 import io
 import os
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK
-from fsspec.core import has_magic
+from fsspec.compression import compr
+from fsspec.core import get_compression
 from fsspec.utils import isfilelike
 
 from tffs import errors, registry, streams, uri
@@ -157,21 +159,40 @@ class TffsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         else:
             self._vfs.copy_file(self._url(path1), self._url_to_write(path2))
 
-    def mv(self, path1: Any, path2: Any, *arguments: Any, **options: Any) -> None:
-        """Never deletes a file that is moved onto itself, as the inherited method would."""
-        if isinstance(path1, str) and isinstance(path2, str) and not has_magic(path1):
-            if path2.endswith("/") or self.isdir(path2):
-                target = uri.join(path2, uri.split(self._strip_protocol(path1))[1])
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> None:
+        """Moves what `copy` would copy. The inherited method deletes all of `path1` afterwards."""
+        if not isinstance(path1, list) and self._place(path1) == self._place(path2):
+            return
+        pairs: list[tuple[str, str]] = []
+        planner = self.detached()
+        planner.cp_file = lambda *pair: pairs.append(pair)  # type: ignore[method-assign]
+        planner.copy(path1, path2, recursive, maxdepth, on_error="raise")
+        moves = {old: new for old, new in pairs if self._place(old) != self._place(new)}
+        folders = set(filter(self.isdir, moves))
+        is_whole = recursive and maxdepth is None and not isinstance(path2, list)
+        if not pairs or (folders and not is_whole):
+            cause = "it is a directory; move it to one path, with recursive=True and no maxdepth"
+            raise errors.FailedPreconditionError(cause, self._url(min(folders, default=path1)))
+        leaving, taken = set(map(self._place, moves)), dict[PurePosixPath, str]()
+        for old, new in pairs:
+            place = self._place(new)
+            if taken.setdefault(place, old) != old or leaving & {place, *place.parents}:
+                cause = "it would be overwritten or deleted by another part of the same move"
+                raise errors.FailedPreconditionError(cause, self._url(new))
+        for old, new in moves.items():
+            if folders:
+                self.cp_file(old, new)
             else:
-                target = path2
-            source, *others = (
-                self._vfs.translate_name(self._url(p)) for p in (path1, path2, target)
-            )
-            if source in others:
-                return
-            if self.isfile(path1):
-                return self._vfs.rename_file(self._url(path1), self._url_to_write(target))
-        super().mv(path1, path2, *arguments, **options)
+                self._vfs.rename_file(self._url(old), self._url_to_write(new))
+        for old in moves if folders else ():
+            if uri.split(old)[0] not in folders:
+                self._vfs.delete_recursively(self._url(old))
+
+    def _place(self, path: Any) -> PurePosixPath:
+        """Returns a value that is equal for every spelling of a path."""
+        return PurePosixPath(self._vfs.translate_name(self._url(path)))
 
     def get_file(
         self, rpath: str, lpath: Any = None, callback: Any = DEFAULT_CALLBACK, **options: Any
@@ -208,11 +229,31 @@ class TffsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         with self.open(path, "xb" if mode == "create" else "wb") as file:
             file.write(value)
 
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Closing a compressed file closes the file beneath, which fsspec leaves to be dropped."""
+        codec = get_compression(path, compression)
+        if not codec or "r" in mode or "b" not in mode:  # For text, fsspec calls this again.
+            return super().open(path, mode, block_size, cache_options, codec, **options)
+        closing, file = contextlib.ExitStack(), super().open(path, mode, **options)
+        compressed = compr[codec](closing.enter_context(file), mode=mode[0])
+        closing.callback(compressed.close)
+        with contextlib.suppress(AttributeError):  # Zstandard's native writer closes the file.
+            compressed.close = closing.close
+        return compressed
+
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **_: Any) -> Any:
         mode = mode.replace("b", "")
         url = self._url(path) if "r" in mode else self._url_to_write(path)
         if autocommit or mode == "r":
-            file = streams.open_binary(url, mode, self._vfs)
+            file = streams.open_binary(url, mode, self._vfs, is_wrapped=True)
         elif mode in ("w", "x"):
             if mode == "x":
                 self._refuse_existing(path)

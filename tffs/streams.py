@@ -2,8 +2,12 @@
 
 import contextlib
 import io
+import logging
+import opcode
 import operator
 import re
+import sys
+import traceback
 import warnings
 import weakref
 from typing import IO, TYPE_CHECKING, Any, TypeVar
@@ -20,7 +24,9 @@ if TYPE_CHECKING:
 
 BUFFER_SIZE = 64 << 10
 
+_log = logging.getLogger("tffs")
 _T = TypeVar("_T")
+_EXIT_WITH_EXCEPTION = opcode.opmap["WITH_EXCEPT_START"]
 _MODE = re.compile(r"[rwax][bt]?\+?")  # Once its letters are in this order.
 _UPLOAD: dict[str, Any] = {
     "append": PartWriter.write,
@@ -64,8 +70,8 @@ def named_url(path: uri.PathLike) -> str:
     return url
 
 
-def open_binary(url: str, mode: str, fs: Filesystem | None = None) -> Any:
-    """A buffered stream, for a mode without `b`."""
+def open_binary(url: str, mode: str, fs: Filesystem | None = None, is_wrapped: bool = False) -> Any:
+    """A buffered stream, for a mode without `b`. With `is_wrapped`, a library will close it."""
     fs = fs or filesystem_for(url)
     if fs.supports("open_raw"):
         kind: Any = io.BufferedReader if mode == "r" else io.BufferedWriter
@@ -75,7 +81,8 @@ def open_binary(url: str, mode: str, fs: Filesystem | None = None) -> Any:
     if "+" in mode:
         raise errors.UnimplementedError(f"{fs.scheme}:// files cannot be updated in place", url)
     raw = _RawWriter(fs, _open_writable(fs, url, mode), mode)
-    return finish_in_time(_Writer(raw, BUFFER_SIZE), raw)
+    writer = _WrappedWriter if is_wrapped and raw.appears_whole else _Writer
+    return finish_in_time(writer(raw, BUFFER_SIZE), raw)
 
 
 def finish_in_time(outer: _T, inner: object) -> _T:
@@ -237,6 +244,31 @@ class _Writer(_PublishedByClose, io.BufferedWriter):
     def flush(self) -> None:
         super().flush()
         self._raw_writer.flush_to_storage()
+
+
+class _WrappedWriter(_Writer):
+    """Discards the file if it is closed by a `with` block that an exception is leaving.
+
+    The wrappers of fsspec, pandas and `io` call `close` from their `__exit__` and pass on no
+    exception, so only the stack shows that the file is incomplete.
+    """
+
+    def __init__(self, raw: _RawWriter, buffer_size: int) -> None:
+        super().__init__(raw, buffer_size)
+        self._failing_at_open = _failing_blocks()  # An `__exit__` may write a file of its own.
+
+    def close(self) -> None:
+        raw = self._raw_writer
+        if not (self.closed or raw.is_abandoned) and _failing_blocks() > self._failing_at_open:
+            raw.is_abandoned = True
+            _log.warning("Discarded %s, since an exception interrupted its writing", raw.name)
+        super().close()
+
+
+def _failing_blocks() -> int:
+    """Counts this thread's `with` statements that are calling `__exit__` with an exception."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(frame.f_code.co_code[frame.f_lasti] == _EXIT_WITH_EXCEPTION for frame in frames)
 
 
 class _TextWriter(_PublishedByClose, io.TextIOWrapper):
