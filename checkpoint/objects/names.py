@@ -123,7 +123,9 @@ class Names:
         They are Python's values and an optimizer's scalars. In bfloat16, Adam's 0.999 would be 1,
         and PyTorch's step 1001 would be 1000.
         """
-        state = (key for key in self.optimizer_keys.intersection(keys) if SLOT_MARK not in key)
+        is_alone = self.graph and self.graph.nodes and optimizers.is_optimizer(self.graph, 0)
+        owned = keys if is_alone else self.optimizer_keys.intersection(keys)
+        state = (key for key in owned if SLOT_MARK not in key)
         return self.plain_keys.intersection(keys) | {key for key in state if not shape_of(key)}
 
     @cached_property

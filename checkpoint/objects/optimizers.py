@@ -60,18 +60,19 @@ _DEBIASING = "/biased", "/local_step"
 
 
 def optimizer_nodes(graph: Graph) -> set[int]:
-    """Recognises optimizers by their structure, since users may give any object any name."""
+    """Returns the optimizers beneath the root."""
+    return {node_id for node_id in range(1, len(graph.nodes)) if is_optimizer(graph, node_id)}
 
-    def is_optimizer(node_id: int) -> bool:
-        names = graph.edges[node_id].keys()
-        if graph.nodes[node_id].slot_variables:
-            return True
-        return bool(names) and (
-            any(telling <= names for telling in _TELLING_CHILDREN)
-            or (len(names) > 1 and "iter" in names and names <= _HYPERPARAMETERS)
-        )
 
-    return set(filter(is_optimizer, range(1, len(graph.nodes))))
+def is_optimizer(graph: Graph, node_id: int) -> bool:
+    """Recognises an optimizer by its structure, since users may give any object any name."""
+    names = graph.edges[node_id].keys()
+    if graph.nodes[node_id].slot_variables:
+        return True
+    return bool(names) and (
+        any(telling <= names for telling in _TELLING_CHILDREN)
+        or (len(names) > 1 and "iter" in names and names <= _HYPERPARAMETERS)
+    )
 
 
 def trained_nodes(graph: Graph, optimizers: Iterable[int]) -> set[int]:

@@ -163,6 +163,15 @@ def test_cast_leaves_an_optimizers_scalars_exact(scalar, slot, others):
     assert float(checkpoint.load("m", scalar, dtype="bfloat16")[scalar]) == 1000
 
 
+def test_cast_leaves_the_scalars_of_an_optimizer_that_was_saved_by_itself():
+    slots = {"step": np.array(1001, np.float32), "exp_avg": np.full(2, 1001, np.float32)}
+    checkpoint.save("m", {"state": {0: slots}, "param_groups": [{"params": [0]}]})
+    checkpoint.edit("m", "out", cast="bfloat16")
+    names = ["state/0/step", "state/0/exp_avg"]
+    for loaded in checkpoint.load("out", names), checkpoint.load("m", names, dtype="bfloat16"):
+        assert [float(one.max()) for one in loaded.values()] == [1001, 1000]
+
+
 def test_cast_leaves_pythons_floats_exact():
     options = {"lr": 0.001, "betas": (0.9, 0.999), "best": 1e30}
     checkpoint.save("m", {"model": {"w": np.ones(2, np.float32)}, "options": options})
