@@ -110,7 +110,8 @@ class Plan:
 
     def _add_file(self, source: str, target: str, found: FileStatistics) -> File | None:
         fs = filesystem_for(source)
-        if not found.length and fs.supports("get_access") and not fs.get_access(source):
+        may_be_special = not found.length and fs.supports("get_access")
+        if may_be_special and not (fs.find(source) and fs.get_access(source)):
             self.notes.append(f"{uri.redact(source)} is no regular file, and was left out")
             return None
         self.files.append(File(source, target, found, role_of(target).stage))

@@ -104,12 +104,13 @@ def test_links_are_followed_but_not_in_circles_and_private_stays_private(tree):
     os.symlink("deep", "tree/latest")
     os.symlink("..", "tree/deep/up")
     os.symlink("nowhere", "tree/dangling")
+    os.symlink("loop", "tree/loop")
     os.mkfifo("tree/pipe")
     os.chmod("tree/deep", 0o700)
     os.chmod("tree/a.txt", 0o600)
     notes = checkpoint.copy_tree("tree", "out").notes
     assert contents("out") == tree | {"latest/er/b[1] é.bin": tree["deep/er/b[1] é.bin"]}
-    assert len(notes) == 4
+    assert len(notes) == 5
     assert [os.stat(f"out/{name}").st_mode & 0o77 for name in ("deep", "a.txt")] == [0, 0]
 
 
