@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import paths, probing
-from tffs.checkpoint.formats.progress import Progress
+from tffs.checkpoint.formats.progress import Meter, Progress
 from tffs.checkpoint.formats.state import STATE_FILE_NAME, CheckpointState, read_state
 from tffs.checkpoint.formats.store import decode_name
 from tffs.checkpoint.reading import sources
@@ -69,11 +69,17 @@ def verify(path: uri.PathLike) -> list[errors.TffsError]:
     return verify_one(paths.expand(path))[1]
 
 
-def verify_one(url: str) -> tuple[str, list[errors.TffsError]]:
+def verify_one(url: str, meter: Meter | None = None) -> tuple[str, list[errors.TffsError]]:
     """As `verify`, and first returns the prefix that the URL led to."""
+
+    def read(reader: CheckpointReader) -> tuple[str, list[errors.TffsError]]:
+        if meter:
+            reader.count_reads(meter)
+        return reader.prefix, reader.find_faults()
+
     try:
         with disk_cache.bypassed():
-            return with_reader(url, lambda reader: (reader.prefix, reader.find_faults()))
+            return with_reader(url, read)
     except errors.DataLossError as fault:
         return url, [fault]
 

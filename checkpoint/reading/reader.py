@@ -151,8 +151,7 @@ class CheckpointReader:
     def reporting(self, progress: Progress | None, size: Callable[[], int]) -> Iterator[None]:
         """Reports the reads inside as one restore. `size` is called only if anyone will see it."""
         total = size() if progress or is_logged() else 0
-        meter = Meter(progress, total)
-        self._assembler.engine.on_read = meter.advance
+        self.count_reads(meter := Meter(progress, total))
         yield
         meter.finish()
         log_done("Restored", self.prefix, total, self._opened)
@@ -228,6 +227,10 @@ class CheckpointReader:
                     raise
                 return Names(list(self), None, self.prefix)
         return self._names
+
+    def count_reads(self, meter: Meter) -> None:
+        """Adds the bytes of all later reads to `meter`."""
+        self._assembler.engine.on_read = meter.advance
 
     def find_faults(self) -> list[errors.TffsError]:
         """Reads everything, in bounded memory, and returns every fault. An outage raises."""

@@ -84,11 +84,13 @@ def stream(
             if not pending:
                 return
             job = pending.popleft()
-            yield from job.finish(pipeline.take())
-            in_flight -= job.size
+            result = pipeline.take()
             done += job.size
-            if progress:
+            if progress:  # First, since a writer does not come back after the last part.
                 progress(done, total)
+            yield from job.finish(result)
+            del result
+            in_flight -= job.size
 
     with pipeline:
         yield parts()

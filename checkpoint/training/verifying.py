@@ -5,25 +5,29 @@ from collections.abc import Iterator
 
 from tffs import errors, uri
 from tffs.checkpoint.formats import listing, paths, probing
+from tffs.checkpoint.formats.progress import Meter, Progress
 from tffs.checkpoint.reading import loading, sources
 from tffs.checkpoint.training import catalog
 from tffs.checkpoint.training import folder as folders
 from tffs.checkpoint.training.state_file import FolderState
 
 
-def verify(path: uri.PathLike) -> list[errors.TffsError]:
+def verify(path: uri.PathLike, *, progress: Progress | None = None) -> list[errors.TffsError]:
     """Reads a checkpoint, or all those of a folder, and returns an error for each fault.
 
     Not finding a checkpoint, or an outage, raises.
     """
-    return [fault for _, faults in verify_each(path) for fault in faults]
+    return [fault for _, faults in verify_each(path, progress=progress) for fault in faults]
 
 
-def verify_each(path: uri.PathLike) -> Iterator[tuple[str, list[errors.TffsError]]]:
+def verify_each(
+    path: uri.PathLike, *, progress: Progress | None = None
+) -> Iterator[tuple[str, list[errors.TffsError]]]:
     """As `verify`, but yields the prefix of each checkpoint with its faults."""
     url = paths.expand(path)
     if not _holds_checkpoints(url):
-        yield loading.verify_one(url)
+        yield loading.verify_one(url, meter := _meter([url], progress))
+        meter.finish()
         return
     try:
         folder = folders.look(url)
@@ -41,9 +45,11 @@ def verify_each(path: uri.PathLike) -> Iterator[tuple[str, list[errors.TffsError
         except errors.NotFoundError as fault:
             if folder.state.latest and folder.state.latest not in folder.lost():
                 yield uri.join(url, folder.state.latest), [fault]
-    for prefix in {paths.absolute(prefix): prefix for prefix in prefixes}.values():
+    prefixes = list({paths.absolute(prefix): prefix for prefix in prefixes}.values())
+    meter = _meter(prefixes, progress)
+    for prefix in prefixes:
         try:
-            yield prefix, loading.verify(prefix)
+            yield prefix, loading.verify_one(prefix, meter)[1]
         except errors.UnimplementedError:
             if len(found) == 1:  # Beside others, a file that tffs cannot read is no fault.
                 raise
@@ -53,6 +59,15 @@ def verify_each(path: uri.PathLike) -> Iterator[tuple[str, list[errors.TffsError
             )
             if not is_pruned:
                 yield prefix, [fault]
+    meter.finish()
+
+
+def _meter(prefixes: list[str], progress: Progress | None) -> Meter:
+    total = 0
+    for prefix in prefixes if progress else ():
+        with contextlib.suppress(errors.UnimplementedError, *catalog.FAULTS):  # Reported later.
+            total += loading.with_reader(prefix, lambda reader: reader.size_of())
+    return Meter(progress, total)
 
 
 def _holds_checkpoints(url: str) -> bool:

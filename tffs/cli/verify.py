@@ -20,8 +20,8 @@ def command(context: click.Context, path: str, as_json: bool) -> None:
 
     In a folder, every checkpoint is checked. Exit status 1 if any is damaged.
     """
-    with progress.bar("Verifying"):
-        checked = {uri.redact(prefix): found for prefix, found in verify_each(path)}
+    with progress.bar("Verifying") as report:
+        checked = {uri.redact(one): found for one, found in verify_each(path, progress=report)}
     faults = [fault for found in checked.values() for fault in found]
     if as_json:
         listed = [{"file": f.path, "tensor": f.tensor, "cause": f.cause} for f in faults]

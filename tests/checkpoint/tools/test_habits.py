@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import click
 import numpy as np
@@ -121,6 +122,32 @@ def test_colour_and_progress_only_in_a_terminal():
     shown = in_terminal(*COMMAND, "stats", "m")
     assert "\x1b[32m" in shown and "long_name_" * 7 + "\r\n" in shown
     assert "\x1b" not in process("stats", "m").stdout.decode()
+
+
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+def test_a_tools_progress_rises_to_the_total(name):
+    for source in "run/a", "run/b.npz":
+        checkpoint.save(source, {"big": np.ones(5 << 20, "f4"), "small": np.ones(3, "f4")})
+    for call in (
+        partial(checkpoint.convert, "run/a", name),
+        partial(checkpoint.edit, "run/a", name, cast="float16", overwrite=True),
+        partial(checkpoint.average, ["run/a", "run/b.npz"], name, overwrite=True),
+    ):
+        told = []
+        call(progress=lambda *counts, told=told: told.append(counts))
+        total = (20 << 20) + 12
+        assert told == sorted(told) and told[0] < (20 << 20, 0) and told[-1] == (total, total)
+
+
+@pytest.mark.parametrize(("path", "total"), [("run/a", 40 << 20), ("run", 80 << 20)])
+def test_the_progress_of_verify_covers_each_checkpoint_that_opens(path, total):
+    for source in "run/a", "run/b.safetensors", "run/cut":
+        checkpoint.save(source, {"big": np.ones(40 << 20, "u1")})
+    os.truncate("run/cut.index", 10)
+    told = []
+    faults = checkpoint.verify(path, progress=lambda *counts: told.append(counts))
+    assert len(faults) == (path == "run")
+    assert told == sorted(told) and told[0] < (40 << 20, 0) and told[-1] == (total, total)
 
 
 def test_a_missing_argument_lists_its_choices_on_lines():
