@@ -76,13 +76,13 @@ class Ranks:
             recorded = json.loads(encode_metadata(metadata))
             share = shares.share_of(tree.as_flat(state)[0])
         given = recorded | {MANAGER_KEY: recorded[MANAGER_KEY]["metrics"]}
-        notes, graph, ties = json.dumps(given, sort_keys=True), share.graph, share.ties
+        notes, outline = json.dumps(given, sort_keys=True), share._replace(values={})
         begin = partial(self._begin, prefix, recorded, meeting.size)
 
         def write(values: Mapping[Place, Any]) -> None:
             with meeting:
                 with errors.at(prefix):
-                    shares.save(meeting, shares.Share(values, graph, ties), notes, begin, progress)
+                    shares.save(meeting, outline._replace(values=values), notes, begin, progress)
                 if meeting.is_leader:
                     self._after_save(prefix)
                 meeting.reply()

@@ -1,5 +1,6 @@
 """Sharing one save out among ranks, so that each part is written once, by a rank that holds it."""
 
+import json
 import logging
 import re
 import zlib
@@ -35,6 +36,8 @@ class Share(NamedTuple):
     graph: bytes | None
     ties: dict[str, str]
     """For each name of a tensor that has an earlier one, that earlier name."""
+    sharded: dict[str, bool]
+    """For each sharded tensor, whether this rank offers any of it."""
 
 
 class Offer(NamedTuple):
@@ -49,6 +52,8 @@ class Manifest(NamedTuple):
     exclusive_size: int
     graph: bytes | None
     ties: dict[str, str]
+    sharded: bytes
+    """The share's `sharded` as compressed JSON, which is alike on most ranks."""
     notes: str
     """The metrics and metadata, of which rank 0's are kept."""
 
@@ -56,6 +61,7 @@ class Manifest(NamedTuple):
 def share_of(tensors: Mapping[str, Any]) -> Share:
     """Cuts a flat mapping's sharded values into the boxes that this rank may have to write."""
     values: dict[Place, Any] = {}
+    sharded: dict[str, bool] = {}
     tied = {name: v.name for name, v in ties.prepare(tensors).items() if isinstance(v, ties.Tie)}
     for name, value in tensors.items():
         if name in tied:
@@ -71,12 +77,13 @@ def share_of(tensors: Mapping[str, Any]) -> Share:
             elif 0 in shards.shape and (dtype := stated_numbers(value)):
                 values[Place(name)] = np.empty(shards.shape, dtype.dtype)
             else:
+                sharded[name] = bool(shards.parts)
                 for box, part in shards.parts:
                     values[Place(name, box, shards.shape, shards.is_exclusive)] = part
         except errors.TffsError as error:
             raise error.at(tensor=str(name))
     graph = values.pop(Place(OBJECT_GRAPH_KEY), None)
-    return Share(values, None if graph is None else as_tensor(graph)[1].item(), tied)
+    return Share(values, None if graph is None else as_tensor(graph)[1].item(), tied, sharded)
 
 
 def save(
@@ -94,6 +101,7 @@ def save(
             values[Place(OBJECT_GRAPH_KEY, is_exclusive=True)] = graph
         if any(manifest.notes != notes for manifest in manifests):
             _log.warning("The ranks' metrics or metadata differ; those of rank 0 are recorded")
+        _check_offered(manifests)
         all_ties = {name: first for one in manifests for name, first in one.ties.items()}
         plan = _choose_writers(manifests), all_ties, begin()
     del manifests
@@ -181,7 +189,21 @@ def _describe(share: Share, notes: str) -> Manifest:
                 offers[place.name, place.box] = Offer(_size_of(value), found)
         except errors.TffsError as error:
             raise error.at(tensor=str(place.name))
-    return Manifest(offers, exclusive_size, share.graph, share.ties, notes)
+    sharded = zlib.compress(json.dumps(list(share.sharded.items())).encode(), 1)
+    return Manifest(offers, exclusive_size, share.graph, share.ties, sharded, notes)
+
+
+def _check_offered(manifests: Sequence[Manifest]) -> None:
+    """The commit finds a gap in a tensor, but would not miss one that no rank writes any of."""
+    offered: dict[str, bool] = {}
+    for sharded in dict.fromkeys(manifest.sharded for manifest in manifests):
+        for name, is_offered in json.loads(zlib.decompress(sharded)):
+            offered[name] = is_offered or offered.get(name, False)
+    if absent := [name for name, is_offered in offered.items() if not is_offered]:
+        raise errors.InvalidArgumentError(
+            f"only some ranks passed {list_names(absent)}, so nothing was saved. Pass a DTensor or "
+            "a sharded JAX array under one name on every rank that holds it, or pass its local part"
+        )
 
 
 def _merged_graph(manifests: Sequence[Manifest]) -> bytes | None:

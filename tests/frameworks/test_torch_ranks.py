@@ -128,6 +128,28 @@ def test_partial_tensors_are_stored_reduced(four, tmp_path):
     four.run(save_and_restore_partial, tmp_path)
 
 
+def save_a_replica_alone(rank, folder, layout, saver):
+    state = {"shared": 1} | ({"own": spread(numbers((4, 4)), layout)} if rank == saver else {})
+    try:
+        manager_of(folder).save(1, state)
+    except errors.InvalidArgumentError as error:
+        return str(error)
+    return checkpoint.load(folder)["own"].tolist()
+
+
+@pytest.mark.parametrize("layout, whole", [("replicas", 1), ("hybrid", 0), ("two of the ranks", 0)])
+def test_a_dtensor_that_only_one_rank_passes_is_whole_or_refused(four, tmp_path, layout, whole):
+    four.run(make_mesh, layout)
+    found = [four.run(save_a_replica_alone, tmp_path / str(n), layout, n)[0] for n in range(4)]
+    assert found.count(numbers((4, 4)).tolist()) == whole
+    assert sum("'own'" in one for one in found) == 4 - whole
+    assert len(list(tmp_path.glob("*/*.index"))) == whole
+
+
+def make_mesh(rank, layout):
+    mesh_of(LAYOUTS[layout][0])
+
+
 def save_on_two_meshes(rank, folder, differs):
     mesh = DeviceMesh("cpu", GRID, mesh_dim_names=("data", "model"))["model"]
     tensor = numbers((4, 4)) + differs * (rank // 2)
