@@ -102,17 +102,31 @@ def save(
         if any(manifest.notes != notes for manifest in manifests):
             _log.warning("The ranks' metrics or metadata differ; those of rank 0 are recorded")
         _check_offered(manifests)
-        all_ties = {name: first for one in manifests for name, first in one.ties.items()}
-        plan = _choose_writers(manifests), all_ties, begin()
+        # Any rank may hold a part of a sharded tensor, so all must know its other names.
+        tied = {
+            name: first
+            for one in manifests
+            for name, first in one.ties.items()
+            if (first, None) not in one.offers
+        }
+        plan = _choose_writers(manifests), tied, begin()
     del manifests
-    writers, all_ties, sharded = meeting.reply(plan)
-    for place in list(values):
-        # A value that `writers` leaves out is one that only this rank holds.
-        if writers.get(place[:2], meeting.rank) != meeting.rank:
-            del values[place]
+    writers, tied, sharded = meeting.reply(plan)
+
+    def is_own(place: Place) -> bool:
+        """A value that `writers` leaves out is one that only this rank holds."""
+        return bool(writers.get(place[:2], meeting.rank) == meeting.rank)
+
+    for name, first in share.ties.items():
+        if Place(first) in values and is_own(Place(name)):
+            if is_own(Place(first)):
+                tied[name] = first
+            else:
+                values[Place(name)] = values[Place(first)]
+    values = {place: value for place, value in values.items() if is_own(place)}
     try:
         receipts = meeting.gather(
-            partial(write_share, sharded, meeting.rank, values, all_ties, progress)
+            partial(write_share, sharded, meeting.rank, values, tied, progress)
         )
         if meeting.is_leader:
             sharded.commit(receipts)
@@ -176,9 +190,7 @@ def _size_of(value: Any) -> int:
 
 
 def _describe(share: Share, notes: str) -> Manifest:
-    offers: dict[tuple[str, Box | None], Offer] = {
-        (name, None): Offer(0, (first,)) for name, first in share.ties.items()
-    }
+    offers: dict[tuple[str, Box | None], Offer] = {}
     exclusive_size = 0
     for place, value in share.values.items():
         try:
@@ -189,6 +201,8 @@ def _describe(share: Share, notes: str) -> Manifest:
                 offers[place.name, place.box] = Offer(_size_of(value), found)
         except errors.TffsError as error:
             raise error.at(tensor=str(place.name))
+    for name, first in share.ties.items():
+        offers[name, None] = offers.get((first, None), Offer(0, (first,)))
     sharded = zlib.compress(json.dumps(list(share.sharded.items())).encode(), 1)
     return Manifest(offers, exclusive_size, share.graph, share.ties, sharded, notes)
 
@@ -219,6 +233,7 @@ def _choose_writers(manifests: Sequence[Manifest]) -> dict[tuple[str, Box | None
     """Gives each value that several ranks hold to the one with the least to write so far.
 
     Running statistics that differ go to the first rank, whose own DDP broadcasts at each step.
+    A tied name goes to the writer of its earlier one where it can, so that it is stored once.
     """
     holders: dict[tuple[str, Box | None], tuple[Offer, list[int]]] = {}
     differing: dict[str, tuple[int, int]] = {}
@@ -242,13 +257,16 @@ def _choose_writers(manifests: Sequence[Manifest]) -> dict[tuple[str, Box | None
         )
     if estimated:
         _warn_once_of_statistics()
-    loads, writers = [manifest.exclusive_size for manifest in manifests], {}
+    loads = [manifest.exclusive_size for manifest in manifests]
+    writers: dict[tuple[str, Box | None], int] = {}
     for key, (offer, ranks) in sorted(holders.items(), key=lambda item: -item[1][0].size):
-        rank = ranks[0] if key in estimated else min(ranks, key=loads.__getitem__)
-        loads[rank] += offer.size
-        if len(ranks) > 1:
-            writers[key] = rank
-    return writers
+        allowed = ranks[:1] if key in estimated else ranks
+        earlier = manifests[ranks[0]].ties.get(key[0], "")
+        if (rank := writers.get((earlier, None), -1)) not in allowed:
+            rank = min(allowed, key=loads.__getitem__)
+            loads[rank] += offer.size
+        writers[key] = rank
+    return {key: rank for key, rank in writers.items() if len(holders[key][1]) > 1}
 
 
 @cache

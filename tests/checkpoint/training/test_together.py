@@ -147,6 +147,43 @@ def test_running_statistics_are_the_first_ranks_but_only_if_all_else_agrees(clus
 
 
 @each_way
+@pytest.mark.parametrize("own_first", [False, True])
+def test_a_rank_keeps_its_own_statistics_beside_the_models(cluster, tmp_path, save, own_first):
+    torch = pytest.importorskip("torch")
+
+    def state(rank):
+        norm = torch.nn.BatchNorm1d(2)
+        norm.running_mean.fill_(rank + 1)
+        return dict([("model", norm), (f"rank{rank}", norm)][:: -1 if own_first else 1])
+
+    cluster().run(lambda manager, rank: save(manager, 1, state(rank)))
+    means = {name: one["running_mean"][0] for name, one in checkpoint.load_tree(tmp_path).items()}
+    assert means == {"model": 1, "rank0": 1, "rank1": 2, "rank2": 3}
+
+
+@each_way
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("untied_on", [None, 0, 1])
+def test_ties_need_not_be_alike_on_all_ranks(cluster, tmp_path, save, incremental, untied_on):
+    torch = pytest.importorskip("torch")
+
+    def state(rank, change=0):
+        weights = {name: torch.tensor(value) for name, value in WEIGHTS.items()}
+        heads = {name: one + change if rank == untied_on else one for name, one in weights.items()}
+        return {"embeddings": weights, "heads": heads}
+
+    ranks = cluster(incremental=incremental)
+    ranks.run(lambda manager, rank: save(manager, 1, state(rank)))
+    for found in checkpoint.load_tree(tmp_path).values():
+        np.testing.assert_equal(found, WEIGHTS)
+    if untied_on is None:
+        assert sum(path.stat().st_size for path in tmp_path.glob("*.data-*")) < 7 * 160_000
+    else:
+        results = ranks.run(lambda manager, rank: save(manager, 2, state(rank, change=1)))
+        assert_all_failed(results, errors.InvalidArgumentError, "different values of 'heads/w0'")
+
+
+@each_way
 @pytest.mark.parametrize("incremental", [False, True])
 def test_ranks_that_race_to_save_alone_never_both_succeed(root, monkeypatch, save, incremental):
     def save_as(rank):
