@@ -150,6 +150,18 @@ def make_mesh(rank, layout):
     mesh_of(LAYOUTS[layout][0])
 
 
+def save_a_sharded_tensor(rank, folder):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{one}/cpu" for one in LINE])
+    with pytest.raises(errors.InvalidArgumentError, match=r"'w'.*ShardedTensor"):
+        manager_of(folder).save(1, {"w": sharded_tensor.ones(spec, 8, 2)})
+
+
+def test_a_legacy_sharded_tensor_is_refused_by_name(four, tmp_path):
+    four.run(save_a_sharded_tensor, tmp_path)
+
+
 def save_on_two_meshes(rank, folder, differs):
     mesh = DeviceMesh("cpu", GRID, mesh_dim_names=("data", "model"))["model"]
     tensor = numbers((4, 4)) + differs * (rank // 2)

@@ -140,9 +140,10 @@ class _Torch(Adapter):
 
 
 def _is_dense(tensor: Any) -> bool:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False  # A wrapper, which may not even answer the questions below.
     is_ordinary = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return is_ordinary and not is_wrapper and not torch.nn.parameter.is_lazy(tensor)
+    return is_ordinary and not torch.nn.parameter.is_lazy(tensor)
 
 
 def _is_on_host(tensor: Any) -> bool:
