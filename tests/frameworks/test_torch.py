@@ -64,3 +64,18 @@ def test_an_optimizer_steps_on_a_mapped_weight(tmp_path):
     weight.sum().backward()
     torch.optim.SGD([weight], lr=1).step()
     assert not weight.any() and manager.restore()["w"].all()
+
+
+@pytest.mark.parametrize("second, expected", [(None, [8, 8]), (2.0, [8, 2])])
+def test_groups_go_on_sharing_a_learning_rate(ram_url, second, expected):
+    def new_optimizer(rate):
+        groups = [{"params": [torch.ones(1, requires_grad=True)]} for _ in range(2)]
+        return torch.optim.Adam(groups, lr=torch.tensor(rate))
+
+    saved, fresh = new_optimizer(0.5), new_optimizer(1.0)
+    if second:
+        saved.param_groups[1]["lr"] = torch.tensor(second)
+    checkpoint.load_tree(checkpoint.save(f"{ram_url}/m", {"o": saved}), into={"o": fresh})
+    assert fresh.param_groups[0]["lr"] == 0.5
+    fresh.param_groups[0]["lr"].fill_(8)
+    assert [group["lr"] for group in fresh.param_groups] == expected

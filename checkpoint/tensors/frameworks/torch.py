@@ -249,6 +249,13 @@ def _load_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
             f"the optimizer has {name!r} where {saved!r} was saved; give it its parameters in the "
             "order of the saved `param_names`"
         )
+    # Groups share a tensor that was given as a default, and schedulers change it in place.
+    firsts: dict[int, Any] = {}
+    for group, saved in zip(optimizer.param_groups, state.get("param_groups") or (), strict=False):
+        for option, value in saved.items():
+            if torch.is_tensor(group.get(option)) and torch.is_tensor(value):
+                first = firsts.setdefault(id(group[option]), value)
+                saved[option] = first if torch.equal(first, value) else value
     optimizer.load_state_dict(state)
 
 
