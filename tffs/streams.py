@@ -26,7 +26,6 @@ BUFFER_SIZE = 64 << 10
 
 _log = logging.getLogger("tffs")
 _T = TypeVar("_T")
-_EXIT_WITH_EXCEPTION = opcode.opmap["WITH_EXCEPT_START"]
 _MODE = re.compile(r"[rwax][bt]?\+?")  # Once its letters are in this order.
 _UPLOAD: dict[str, Any] = {
     "append": PartWriter.write,
@@ -268,7 +267,8 @@ class _WrappedWriter(_Writer):
 def _failing_blocks() -> int:
     """Counts this thread's `with` statements that are calling `__exit__` with an exception."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(frame.f_code.co_code[frame.f_lasti] == _EXIT_WITH_EXCEPTION for frame in frames)
+    running = [opcode.opname[frame.f_code.co_code[frame.f_lasti]] for frame in frames]
+    return running.count("WITH_EXCEPT_START")
 
 
 class _TextWriter(_PublishedByClose, io.TextIOWrapper):
