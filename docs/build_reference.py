@@ -37,7 +37,8 @@ RESULTS = {
 # Members that serve tffs's other modules. They have no underscore, and may change all the same.
 INTERNAL = {
     "CheckpointReader": (
-        "are_known_to_differ count_reads names nest plan_boxes read_boxes reporting store sweep"
+        "are_known_to_differ count_reads names nest places plan_boxes read_boxes reporting store "
+        "sweep"
     ),
     "FilesystemConformance": "payload",
     "ObjectGraph": "attributes edges paths_avoiding",

@@ -45,18 +45,23 @@ class _Place(NamedTuple):
 class Match:
     """Call `start`, read `whole` into `arrays`, fill `targets`, and call what `start` gave."""
 
-    def __init__(self, is_partial: bool, convert: outlines.Convert | None) -> None:
+    def __init__(
+        self, is_partial: bool, convert: outlines.Convert | None, places: Callable[[str], Hashable]
+    ) -> None:
+        """`places` is equal, and true, for the keys of tensors that are stored once."""
         self.whole: set[str] = set()
         self.arrays: dict[str, Array] = {}
         self.targets: list[tuple[str, Target]] = []
         self._is_partial = is_partial
         self._convert = convert
+        self._places = places
         self._missing: list[tuple[Path, Hashable | None]] = []
         self._extra: list[Path] = []
         self._misfits: list[str] = []
         self._overwritten: dict[Hashable, tuple[Path, str]] = {}
         self._ties: list[tuple[Path, str, Path, str]] = []
         self._variables: dict[int, tuple[Any, Path, str, _Build]] = {}
+        self._made: dict[Hashable, tuple[Any, Saved, _Build]] = {}
         self._owned: set[int] = set()
 
     def start(
@@ -225,8 +230,19 @@ class Match:
             return _constant(template)
         elif target.memory is not None:
             self._overwritten[target.memory] = place.path, saved.key
+        elif adapter and adapter.ties_weights:
+            # Both must tie it: a template may repeat one placeholder for unrelated tensors.
+            first = self._made.get(identity := adapter.identity(template))
+            if first and self._are_stored_once(first[1], saved):
+                return first[2]
+            target = target._replace(result=cache(target.result))
+            self._made[identity] = template, saved, target.result  # Keeps its identity in use.
         self.targets.append((saved.key, target))
         return target.result
+
+    def _are_stored_once(self, one: Saved, other: Saved) -> bool:
+        places = [self._places(str(saved.key)) for saved in (one, other)]
+        return one.dtype is other.dtype and bool(places[0]) and places[0] == places[1]
 
 
 def _shown(path: Path) -> str:

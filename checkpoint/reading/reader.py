@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -183,6 +183,13 @@ class CheckpointReader:
             sums.append({box: e.checksum for box, e in extents if e.is_plain and not e.initial})
         pairs = ({sums[0][box], sums[1][box]} for box in sums[0].keys() & sums[1].keys())
         return any(len(pair - {NO_CHECKSUM}) > 1 for pair in pairs)
+
+    def places(self, key: str) -> Hashable:
+        """Is equal for tensors that share their stored bytes. None if the format does not say."""
+        found = [(one.box, one.location) for one in self.store.pieces(key)]
+        extents = [(box, e) for box, e in found if isinstance(e, Extent) and not e.decode]
+        places = tuple((box, e.url, e.offset, e.size, e.view) for box, e in extents)
+        return places if len(places) == len(found) else None
 
     def iter_chunks(
         self, name: Name, max_bytes: int = 32 << 20, dtype: Any = None

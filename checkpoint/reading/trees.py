@@ -110,7 +110,7 @@ class TreeRequest:
         return nested(tensors)
 
     def _read_template(self, reader: CheckpointReader) -> Any:
-        match = Match(self.partial, self._convert)
+        match = Match(self.partial, self._convert, reader.places)
         build = self._start(match, reader)
         filling = Filling(reader, match.targets, sorted(match.whole))
         with reader.reporting(self.progress, lambda: _size_of(reader, match)):

@@ -26,15 +26,8 @@ _SAMPLE_SIZE = 256
 
 def twins(source: CheckpointReader, keys: Collection[str], kept: Collection[str]) -> dict[str, str]:
     """Maps each other kept key whose stored bytes are those of one of `keys` to that one."""
-    found = _alike(source, keys, kept, lambda infos: [_places(source, info) for info in infos])
+    found = _alike(source, keys, kept, lambda infos: [source.places(i.name) for i in infos])
     return {twin: key for key, alike in found for twin in alike}
-
-
-def _places(source: CheckpointReader, info: TensorInfo) -> Hashable:
-    found = [(one.box, one.location) for one in source.store.pieces(info.name)]
-    extents = [(box, e) for box, e in found if isinstance(e, Extent) and not e.decode]
-    places = tuple((box, e.url, e.offset, e.size, e.view) for box, e in extents)
-    return places if len(places) == len(found) else None
 
 
 def ties_to_keep(
@@ -50,7 +43,7 @@ def ties_to_keep(
     groups = defaultdict(list)
     for info in source.infos() if isinstance(target, PrefixDestination) else ():
         is_large = info.size * info.dtype.size >= MIN_TIED_SIZE
-        if is_large and info.name in keys and (places := _places(source, info)):
+        if is_large and info.name in keys and (places := source.places(info.name)):
             groups[info.dtype, info.shape, places, fate(info.name)].append(keys[info.name])
     return {key: Tie(first) for first, *others in groups.values() for key in others[:MAX_TIES]}
 

@@ -197,6 +197,17 @@ def test_a_tied_template_takes_one_name_but_not_two_values(tmp_path):
         checkpoint.load_tree(prefix, into=tied(1))
 
 
+@pytest.mark.parametrize("write", [checkpoint.save, lambda path, state: torch.save(state, path)])
+def test_like_keeps_a_tie_that_the_template_and_the_file_both_have(tmp_path, write):
+    weight, blank = torch.rand(4), torch.zeros(4)
+    state = {"a": weight, "b": weight, "c": weight, "equal": weight.clone(), "other": weight + 1}
+    write(tmp_path / "m", state)
+    template = dict.fromkeys(state, blank) | {"c": torch.zeros(4)}
+    loaded = checkpoint.load_tree(tmp_path / "m", like=template)
+    assert all(loaded[name].equal(value) for name, value in state.items()) and not blank.any()
+    assert loaded["a"] is loaded["b"] and len({one.data_ptr() for one in loaded.values()}) == 4
+
+
 def test_views_and_many_ties_keep_their_own_values(tmp_path):
     square = torch.rand(600, 600)
     values = {"a": square, "b": square.T, "c": square[:300], "d": square[300:]}
