@@ -20,7 +20,7 @@ from tffs.checkpoint.tensors import boxes
 from tffs.checkpoint.tensors.dtypes import Array
 from tffs.registry import filesystem_for
 from tffs.runtime import buffers, parallel
-from tffs.runtime.memory import STREAM_BUDGET
+from tffs.runtime.memory import STREAM_BUDGET, recycle_temporaries
 
 Work = Callable[..., Any]
 """Takes a `TensorInfo`, the count of elements before the part, and an array from each source."""
@@ -30,6 +30,7 @@ Sources = Mapping[CheckpointReader, Mapping[str, str]]
 BLOCK_LENGTH = 1 << 17
 """Elements to compute on at once: few enough that the temporaries stay in the CPU's cache."""
 
+_TEMPORARIES_SIZE = 8 * 8 * BLOCK_LENGTH  # Eight blocks of float64.
 _LOCAL_PART_SIZE = 2 << 20  # Larger parts leave the CPU's cache before they are used.
 _MAX_LOCAL_THREADS = 8
 _MAX_REQUESTS = 12  # More would cut the budget into parts too small to be worth a round trip.
@@ -67,6 +68,7 @@ def stream(
     """The parts of these tensors. No read starts before the first part is wanted."""
     if isinstance(sources, CheckpointReader):
         sources = {sources: {info.name: info.name for info in infos}}
+    recycle_temporaries(_TEMPORARIES_SIZE)
     schedule = _Schedule(sources, work)
     pipeline: parallel.Pipeline[Any] = parallel.Pipeline(schedule.threads)
 

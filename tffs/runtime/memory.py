@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from tffs.runtime import gil
@@ -104,6 +105,18 @@ def copy(target: memoryview, source: memoryview) -> None:
             started = time.monotonic()
             np.copyto(np.asarray(target[step]), np.asarray(source[step]))
             gil.note_wait(time.monotonic() - started)  # The copy itself is far shorter than a wait.
+
+
+@cache  # The effect lasts as long as the process.
+def recycle_temporaries(size: int) -> None:
+    """Has the allocator reuse up to `size` bytes of freed arrays, and not return them each time.
+
+    glibc keeps twice as much as the largest block that has been freed: see "dynamic mmap
+    threshold" in mallopt(3). Below that, a loop's temporaries get new pages in every round.
+    """
+    import numpy as np
+
+    np.empty(size // 2, np.uint8)
 
 
 def allocate(size: int, *, huge_pages: bool = True) -> memoryview:
