@@ -31,7 +31,7 @@ BLOCK_LENGTH = 1 << 17
 """Elements to compute on at once: few enough that the temporaries stay in the CPU's cache."""
 
 _TEMPORARIES_SIZE = 8 * 8 * BLOCK_LENGTH  # Eight blocks of float64.
-_LOCAL_PART_SIZE = 2 << 20  # Larger parts leave the CPU's cache before they are used.
+_LOCAL_PART_SIZE = 4 << 20  # Larger parts leave the CPU's cache before they are used.
 _MAX_LOCAL_THREADS = 8
 _MAX_REQUESTS = 12  # More would cut the budget into parts too small to be worth a round trip.
 _TENSOR_OVERHEAD = 512
