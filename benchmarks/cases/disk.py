@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, Timings, case
+from benchmarks.cases.remote import touch_free_memory
 from benchmarks.harness import Row
 
 RESTORE, SAVE, DIRECT = "RestoreV2", "SaveV2 + fsync", "bare O_DIRECT loop"
@@ -20,7 +21,8 @@ def load_from_tensorflow(
     bench: Bench, workload: str, target: float, how: str = "save", remark: str = ""
 ) -> Iterator[Row]:
     prefix = bench.written(TENSORFLOW, workload, how)
-    timings = bench.time(TFFS("load", prefix), {RESTORE: TENSORFLOW("load", prefix)})
+    peers = {RESTORE: TENSORFLOW("load", prefix)}
+    timings = bench.time(TFFS("load", prefix), peers, 5, touch_free_memory)
     yield from timings.rows(f"Load {workload}{remark}", {RESTORE: target})
 
 
@@ -29,7 +31,8 @@ def load_from_tensorflow(
 def load_large(bench: Bench, mmap: bool, target: float) -> Iterator[Row]:
     for writer, library in (("tffs", TFFS), ("TensorFlow", TENSORFLOW)):
         prefix = bench.written(library, "1 GB")
-        timings = bench.time(TFFS("load", prefix, mmap), {RESTORE: TENSORFLOW("load", prefix)})
+        peers = {RESTORE: TENSORFLOW("load", prefix)}
+        timings = bench.time(TFFS("load", prefix, mmap), peers, 5, touch_free_memory)
         verb = "Map and verify" if mmap else "Load"
         yield from timings.rows(f"{verb} 1 GB that {writer} wrote", {RESTORE: target})
 
@@ -62,7 +65,7 @@ def load_safetensors(bench: Bench, workload: str) -> Iterator[Row]:
         BUNDLE: TFFS("load", bench.written(TFFS, workload)),
         "safetensors": SAFETENSORS("load", path),
     }
-    timings = bench.time(TFFS("load", path), peers)
+    timings = bench.time(TFFS("load", path), peers, 5, touch_free_memory)
     yield from timings.rows(f"Load {workload} of safetensors", {BUNDLE: 0.95})
 
 

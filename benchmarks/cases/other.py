@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, case
+from benchmarks.cases.remote import touch_free_memory
 from benchmarks.harness import Library, Row
 
 CHECKPOINTERS = {
@@ -35,7 +36,7 @@ def load(bench: Bench) -> Iterator[Row]:
     path = bench.written(SAFETENSORS, "500 MB", suffix=".safetensors")
     peers["RestoreV2"] = TENSORFLOW("load", prefix)
     peers["safetensors"], peers["Run:ai"] = SAFETENSORS("load", path), RUNAI("load", path)
-    yield from bench.time(TFFS("load", prefix), peers, 3).rows("Load 500 MB")
+    yield from bench.time(TFFS("load", prefix), peers, 3, touch_free_memory).rows("Load 500 MB")
 
 
 @case("pause-many", "other", "50,000 tensors")
