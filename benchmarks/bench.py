@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.harness import Contender, Figures, Library, Row, Workers
 from benchmarks.servers import Servers
 
@@ -148,6 +150,14 @@ class Bench:
     def cold(self, *paths: str) -> Callable[[], None]:
         """Returns a function that drops the paths' folders from the page cache."""
         return functools.partial(_drop_from_cache, [Path(path).parent for path in paths])
+
+
+def touch_free_memory() -> None:
+    """A virtual machine gives idle memory back to its host, and pays dearly to touch it again.
+
+    Which contender paid would depend on how long the previous one took, so each starts after this.
+    """
+    np.ones(3 << 29, np.uint8)
 
 
 def _drop_from_cache(folders: list[Path]) -> None:

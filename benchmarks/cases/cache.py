@@ -3,8 +3,8 @@
 import shutil
 from collections.abc import Iterator
 
-from benchmarks.bench import TFFS, Bench, case
-from benchmarks.cases.remote import fastest_loads, touch_free_memory
+from benchmarks.bench import TFFS, Bench, case, touch_free_memory
+from benchmarks.cases.remote import fastest_loads
 from benchmarks.harness import Contender, Library, Row
 from benchmarks.servers import Store
 

@@ -2,8 +2,17 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, Timings, case
-from benchmarks.cases.remote import touch_free_memory
+from benchmarks.bench import (
+    BARE,
+    RUNAI,
+    SAFETENSORS,
+    TENSORFLOW,
+    TFFS,
+    Bench,
+    Timings,
+    case,
+    touch_free_memory,
+)
 from benchmarks.harness import Row
 
 RESTORE, SAVE, DIRECT = "RestoreV2", "SaveV2 + fsync", "bare O_DIRECT loop"

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.bench import TFFS, Bench, case
-from benchmarks.cases.remote import touch_free_memory
+from benchmarks.bench import TFFS, Bench, case, touch_free_memory
 from benchmarks.harness import Library, Row
 
 LARGE, MANY = "500 MB", "3,000 tensors of 80 KB"

@@ -4,8 +4,16 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import BARE, RUNAI, SAFETENSORS, TENSORFLOW, TFFS, Bench, case
-from benchmarks.cases.remote import touch_free_memory
+from benchmarks.bench import (
+    BARE,
+    RUNAI,
+    SAFETENSORS,
+    TENSORFLOW,
+    TFFS,
+    Bench,
+    case,
+    touch_free_memory,
+)
 from benchmarks.harness import Library, Row
 
 CHECKPOINTERS = {

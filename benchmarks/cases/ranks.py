@@ -4,8 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from benchmarks.bench import Bench, case
-from benchmarks.cases.remote import touch_free_memory
+from benchmarks.bench import Bench, case, touch_free_memory
 from benchmarks.harness import Library, Row
 
 RANKS = Library("ranks")

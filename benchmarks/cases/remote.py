@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from benchmarks.bench import RUNAI, SAFETENSORS, TFFS, Bench, case
+from benchmarks.bench import RUNAI, SAFETENSORS, TFFS, Bench, case, touch_free_memory
 from benchmarks.harness import Contender, Library, Row
 from benchmarks.servers import Store
 
@@ -12,14 +10,6 @@ CLIENTS = Library("s3_clients")
 AWSCRT = Library("s3_clients", "awscrt")
 CONNECTOR = Library("frameworks", "s3torchconnector")
 GIGABYTES = 0.508  # Of the workload "500 MB".
-
-
-def touch_free_memory() -> None:
-    """A virtual machine gives idle memory back to its host, and pays dearly to touch it again.
-
-    Which contender paid would depend on how long the previous one took, so each starts after this.
-    """
-    np.ones(3 << 29, np.uint8)
 
 
 def saves(store: Store, workload: str) -> dict[str, Contender]:

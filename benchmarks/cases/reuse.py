@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench import TFFS, Bench, case
-from benchmarks.cases.remote import GIGABYTES, touch_free_memory
+from benchmarks.bench import TFFS, Bench, case, touch_free_memory
+from benchmarks.cases.remote import GIGABYTES
 from benchmarks.harness import Library, Row
 
 REUSE, FULL = Library("reuse"), "tffs, a full save"
